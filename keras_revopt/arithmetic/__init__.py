@@ -1,0 +1,1 @@
+"""Carrying a move out and undoing it, in floating point and in fixed point."""
