@@ -1,0 +1,27 @@
+"""How promising a batch of trials is, by Monte Carlo on the surrogates' posterior samples."""
+
+from keras_revopt.acquisition.base import Acquisition, Baseline, Incumbent, MonteCarlo
+from keras_revopt.acquisition.functions import (
+    ExpectedImprovement,
+    LogNoisyExpectedImprovement,
+    NoisyExpectedImprovement,
+    ProbabilityOfImprovement,
+    ThompsonSampling,
+    UpperConfidenceBound,
+)
+from keras_revopt.acquisition.pipeline import Beliefs, Scorer
+
+__all__ = [
+    "Acquisition",
+    "Baseline",
+    "Beliefs",
+    "ExpectedImprovement",
+    "Incumbent",
+    "LogNoisyExpectedImprovement",
+    "MonteCarlo",
+    "NoisyExpectedImprovement",
+    "ProbabilityOfImprovement",
+    "Scorer",
+    "ThompsonSampling",
+    "UpperConfidenceBound",
+]
