@@ -142,9 +142,8 @@ class Range(_Declared):
 
     def describe(self) -> str:
         usual_step = 1 if self.integer else None
-        return (
-            f"{'an integer' if self.integer else 'a number'} from {self.low} to {self.high}"
-            + ("" if self.step == usual_step else f" in steps of {self.step}")
+        return f"{'an integer' if self.integer else 'a number'} from {self.low} to {self.high}" + (
+            "" if self.step == usual_step else f" in steps of {self.step}"
         )
 
 

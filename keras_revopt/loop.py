@@ -1,0 +1,195 @@
+"""A whole search in one call."""
+
+import logging
+import os
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from keras_revopt.progress import progress
+from keras_revopt.records import Trial
+from keras_revopt.records.failures import MAX_FAILURES, FailureWatch, worth_retrying
+from keras_revopt.records.prediction import Model
+from keras_revopt.records.settings import check_count
+from keras_revopt.records.trial import COMPLETED, RUNNING
+from keras_revopt.study import Study
+
+logger = logging.getLogger(__name__)
+Values = tuple[dict[str, float], dict[str, dict[str, float]]]
+# Each trial as it ends, with a call that returns its result or raises its error.
+Outcomes = Iterator[tuple[Trial, Callable[[], Any]]]
+
+
+def optimize(
+    parameters: Any,
+    evaluation_function: Callable[[dict[str, Any]], Any],
+    *,
+    minimize: bool | None = None,
+    total_trials: int = 20,
+    objective_name: str | None = None,
+    executor: futures.Executor | None = None,
+    batch_size: int | None = None,
+    max_failures: int = MAX_FAILURES,
+    verbose: int = 1,
+    **study_arguments: Any,
+) -> tuple[dict[str, Any] | None, Values | None, Study, Model]:
+    """Searches for the parameters at which `evaluation_function` is best.
+
+    Args:
+        parameters: as for `Study`.
+        evaluation_function: takes a dictionary of parameters. Returns metrics as `Study.tell`
+            takes them, or a pair `(metrics, gradients)`. An exception fails the trial.
+        minimize: the direction of the one objective; by default it is maximized, as in Ax.
+        total_trials: the study's budget, including the trials of earlier runs.
+        objective_name: by default "objective".
+        executor: any `concurrent.futures` executor, to run trials side by side.
+        batch_size: how many trials are under way at once; by default one for each worker.
+        max_failures: the search ends with the real error if this many trials fail before any
+            succeeds.
+        verbose: 0 hides the progress bar.
+        **study_arguments: `seed`, `directory`, `constraints`, `strategy` and the other arguments
+            of `Study`. Give `objectives` in place of `minimize` for several.
+
+    Returns:
+        The best parameters, their `(means, covariances)` by metric, the study and its model.
+        The first two are None if no trial met the constraints.
+
+    Example:
+        >>> best, values, study, model = optimize(
+        ...     [{"name": "x", "type": "range", "bounds": [-5.0, 5.0]}],
+        ...     lambda p: (p["x"] - 2) ** 2,
+        ...     minimize=True,
+        ... )
+    """
+    if not callable(evaluation_function):
+        raise TypeError(
+            f"`evaluation_function` must be callable. Received: {evaluation_function!r}"
+        )
+    if study_arguments.get("objectives") is None:
+        study_arguments["objectives"] = {
+            objective_name or "objective": "min" if minimize else "max"
+        }
+    elif minimize is not None or objective_name is not None:
+        raise ValueError("Give either `objectives`, or `minimize` and `objective_name`, not both.")
+    total = check_count("total_trials", total_trials)
+    width = check_count("batch_size", _workers(executor) if batch_size is None else batch_size)
+    watch = FailureWatch(check_count("max_failures", max_failures))
+    study = Study(parameters, **study_arguments)
+    study.release()
+    for trial in worth_retrying(study.trials):
+        with suppress(ValueError):  # Another process may have been first.
+            study.release(trial)
+
+    if executor is None:
+        outcomes = _in_turn(study, evaluation_function, total, width)
+    else:
+        outcomes = _side_by_side(study, evaluation_function, total, width, executor)
+    try:
+        _record_all(study, outcomes, watch, total, verbose)
+    finally:
+        outcomes.close()  # type: ignore[attr-defined]
+        with suppress(OSError):  # After Ctrl-C, the next run takes up what was under way.
+            study.release()
+
+    best = study.best()
+    if best is None:
+        return None, None, study, study.model()
+    variances = {name: best.standard_errors.get(name, float("nan")) ** 2 for name in best.metrics}
+    covariances = {name: {name: variance} for name, variance in variances.items()}
+    return best.parameters, (best.metrics, covariances), study, study.model()
+
+
+def _workers(executor: Any) -> int:
+    """`Executor` has no public word for its size, so this knows the common ones."""
+    if executor is None:
+        return 1
+    if hasattr(executor, "_client"):  # Dask
+        return sum(executor._client.nthreads().values()) or 1
+    return getattr(executor, "_max_workers", None) or os.cpu_count() or 1
+
+
+def _in_turn(study: Study, function: Callable[..., Any], total: int, width: int) -> Outcomes:
+    while trials := study.ask(width, total=total):
+        for trial in trials:
+            yield trial, partial(function, dict(trial.parameters))
+
+
+def _side_by_side(
+    study: Study, function: Callable[..., Any], total: int, width: int, executor: futures.Executor
+) -> Outcomes:
+    running: dict[futures.Future[Any], Trial] = {}
+    try:
+        while True:
+            for trial in study.ask(width - len(running), total=total):
+                running[executor.submit(function, dict(trial.parameters))] = trial
+            if not running:
+                return
+            done, _ = futures.wait(running, return_when=futures.FIRST_COMPLETED)
+            # Results first: a broken pool must not cost the ones that it delivered.
+            for future in sorted(
+                done, key=lambda f: (f.exception() is not None, running[f].number)
+            ):
+                yield running.pop(future), future.result
+    finally:
+        for future, trial in running.items():
+            if not future.cancel() and future.done() and future.exception() is None:
+                with suppress(TypeError, ValueError, OSError):
+                    _tell(study, trial, future.result())
+
+
+def _record_all(
+    study: Study, outcomes: Outcomes, watch: FailureWatch, total: int, verbose: int
+) -> None:
+    done = sum(trial.status != RUNNING and trial.started is not None for trial in study.trials)
+    objective, best = study.goals.objectives[0], study.best()
+    last_error: Exception | None = None
+    with progress("Searching", total, verbose, completed=min(done, total)) as advance:
+        for trial, result in outcomes:
+            try:
+                outcome = result()
+            except futures.BrokenExecutor:
+                raise
+            except Exception as error:
+                trial = study.fail(trial, "".join(traceback.format_exception(error)))
+                logger.warning("Trial %d failed: %r", trial.number, error)
+                traceback.clear_frames(error.__traceback__)  # They may hold a whole model.
+                last_error = error
+            else:
+                trial = _tell(study, trial, outcome)
+            watch.note(trial)
+            if watch.hopeless:
+                break
+            if (
+                verbose
+                and trial.status == COMPLETED
+                and (
+                    best is None
+                    or study.space.fidelity
+                    or objective.sign
+                    * (trial.metrics[objective.name] - best.metrics[objective.name])
+                    > 0
+                )
+            ):
+                best = study.best()
+            advance(f"best {objective.name} {best.metrics[objective.name]:.5g}" if best else "")
+    if watch.hopeless or (watch.count and not study.history().completed.any()):
+        failure = last_error or RuntimeError(f"No trial gave a finite result: {trial}")
+        failure.add_note(
+            f"All {watch.count} trials of this run failed. Mend the cause and run it again, or "
+            "raise `max_failures` if most of the space is expected to fail."
+        )
+        raise failure
+
+
+def _tell(study: Study, trial: Trial, outcome: Any) -> Trial:
+    metrics, gradients = outcome, None
+    if isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], Mapping):
+        metrics, gradients = outcome
+    if isinstance(metrics, Mapping):
+        goals = study.goals
+        if set(goals.required) <= set(metrics) and not set(metrics) <= set(goals.metrics):
+            study.update(metrics=list(metrics))
+    return study.tell(trial, metrics, gradients)

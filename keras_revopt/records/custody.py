@@ -1,0 +1,76 @@
+"""Who runs each trial, and what becomes of the trials of a process that died."""
+
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from keras_revopt.records import leases
+from keras_revopt.records.ledger import Ledger
+from keras_revopt.records.trial import FAILED, RUNNING, STOPPED
+
+logger = logging.getLogger(__name__)
+MAX_CRASHES = 5  # A trial that has taken this many processes with it is probably the cause.
+WAITING: dict[str, Any] = {
+    "owner": None,
+    "status": RUNNING,
+    "metrics": {},
+    "standard_errors": {},
+    "gradients": {},
+    "curve": [],
+    "message": None,
+    "finished": None,
+}
+
+
+class Custody:
+    """Use inside `ledger.writing()`."""
+
+    def __init__(self, ledger: Ledger, directory: Path | None) -> None:
+        self._ledger, self._directory = ledger, directory
+        self._lease: leases.Lease | None = None
+
+    def name(self) -> str:
+        """What stands for this process as a trial's owner."""
+        if self._directory is None:
+            return "memory"
+        self._lease = leases.take(self._directory, set(self._ledger.owners.values()))
+        return self._lease.name
+
+    def _fates(self) -> dict[str | None, str]:
+        others = set(self._ledger.owners.values()) - {self.name()}
+        return {o: leases.probe(self._directory, o) for o in others if o and self._directory}
+
+    def unattended(self) -> list[int]:
+        """The running trials that no other process holds, and that were not lost in a crash."""
+        fates = self._fates()
+        owners = self._ledger.owners.items()
+        return [n for n, owner in owners if owner and fates.get(owner, leases.GONE) == leases.GONE]
+
+    def reclaim(self, count: int) -> list[int]:
+        """Takes over up to `count` trials that were released or whose process crashed."""
+        ledger, fates = self._ledger, self._fates()
+        taken: list[int] = []
+        for number, owner in sorted(ledger.owners.items()):
+            if len(taken) == count or (owner and fates.get(owner) != leases.CRASHED):
+                continue
+            crashes = ledger.crashes[number] + bool(owner)
+            event = {"trial": number, "crashes": crashes, "finished": time.time()}
+            if crashes >= MAX_CRASHES:
+                event |= {"status": FAILED, "message": f"Its process died {crashes} times."}
+                logger.warning("Trial %d failed. %s", number, event["message"])
+            elif not self._is_runnable(ledger.trials[number].parameters):
+                event |= {"status": STOPPED, "message": "The space changed before it finished."}
+            else:
+                event |= WAITING | {"owner": self.name(), "started": time.time()}
+                logger.info("Trial %d did not finish and is handed out again.", number)
+                taken.append(number)
+            ledger.store.append(event)
+        return taken
+
+    def _is_runnable(self, parameters: dict[str, Any]) -> bool:
+        space = self._ledger.space
+        return space.contains(parameters) and all(
+            name in parameters or parameter.default is not None
+            for name, parameter in space.active_parameters(parameters).items()
+        )
