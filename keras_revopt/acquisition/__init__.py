@@ -9,7 +9,7 @@ from keras_revopt.acquisition.functions import (
     ThompsonSampling,
     UpperConfidenceBound,
 )
-from keras_revopt.acquisition.pipeline import Beliefs, Scorer
+from keras_revopt.acquisition.scorer import Beliefs, Limit, Scorer
 
 __all__ = [
     "Acquisition",
@@ -17,6 +17,7 @@ __all__ = [
     "Beliefs",
     "ExpectedImprovement",
     "Incumbent",
+    "Limit",
     "LogNoisyExpectedImprovement",
     "MonteCarlo",
     "NoisyExpectedImprovement",

@@ -28,7 +28,7 @@ def climb(
         function: maps `[b, d]` to values `[b]` and gradients `[b, d]`.
         low, high: each start's box, `[b, d]`. Equal bounds hold a coordinate still.
         scales: `[d]`, the distance over which the function changes along each coordinate.
-        project: moves points of the box to ones that meet further constraints.
+        project: moves points of the box to ones that meet further constraints, or to NaN.
         relative: whether the function's unit is arbitrary, as opposed to a logarithm.
     """
     x = starts.copy()
@@ -45,6 +45,7 @@ def climb(
         trial = np.clip(x + stride[:, None] * direction, low, high)
         if project is not None:
             trial = project(trial)
+            trial = np.where(np.isnan(trial), x, trial)
         move = trial - x
         promised = (move * gradient).sum(1)
 

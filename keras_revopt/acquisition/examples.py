@@ -3,7 +3,7 @@
 import numpy as np
 
 from keras_revopt.acquisition.functions import LogNoisyExpectedImprovement
-from keras_revopt.acquisition.pipeline import CLIMBED_AT_ONCE, Beliefs, Scorer
+from keras_revopt.acquisition.scorer import CLIMBED_AT_ONCE, Beliefs, Scorer
 from keras_revopt.surrogates import Backend, GaussianProcess, Observations, Scale
 from keras_revopt.surrogates.backend import Program
 from keras_revopt.surrogates.likelihood import surprise_and_gradient

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from keras_revopt.acquisition.climb import climb
-from keras_revopt.acquisition.pipeline import Scorer
+from keras_revopt.acquisition.scorer import Scorer
 
 STARTS = 5  # from each pool
 ROUNDS = 4
@@ -29,7 +29,7 @@ class Domain(Protocol):
         """`[n, d]`: whether a column is active and continuous, or nearly so."""
 
     def project(self, points: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        """Nearby points of the boxes `[n, d]` that meet the parameter constraints."""
+        """Nearby points of the boxes `[n, d]` that meet the parameter constraints, or NaN."""
 
     def neighbours(self, points: np.ndarray) -> np.ndarray:
         """`[k, d]`: configurations that differ from one of `points` in one discrete value."""

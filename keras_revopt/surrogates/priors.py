@@ -8,11 +8,11 @@ from keras_revopt.surrogates.base import Observations
 from keras_revopt.surrogates.likelihood import Scalars
 from keras_revopt.surrogates.warp import STRAIGHT, Scale
 
-LENGTH = 0.25  # the typical length scale, over the root of the dimension
+LENGTH = 0.2  # the typical length scale, over the root of the dimension
 LENGTH_SHARED = 1.0  # the deviation of the log length scales' mean
-LENGTH_OWN = 1.0  # and of each about that mean
+LENGTH_OWN = 0.7  # and of each about that mean
 VARIANCE = (1.0, 1.5)
-NOISE = (1e-4, 3.0)
+NOISE = (1e-3, 3.0)
 MARGIN = (2.0, 1.5, 0.02)
 
 

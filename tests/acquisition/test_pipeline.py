@@ -83,7 +83,7 @@ def test_constrained_improvement_equals_brute_force(noisy, kind):
     every = np.r_[point, POINTS]
     values = np.where(draw(limit, every, 1) <= limit.to_warped(bound), draw(noisy, every), np.inf)
     expected = np.maximum(np.minimum(values[:, 1:].min(1), 3.0) - values[:, 0], 0).mean()
-    found = scorer(kind(MANY), noisy, constraints=[(limit, bound)])(point[None])
+    found = scorer(kind(MANY), noisy, constraints=[acq.Limit(limit, bound)])(point[None])
     assert (np.exp(found) if kind.log else found) == pytest.approx(expected, rel=0.05)
 
 
