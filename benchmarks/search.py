@@ -53,7 +53,12 @@ def progress_table(runs):
         reached = benchmarks.trials_to_reach(methods[OURS], regret) or "not reached"
         thirds = f"{early[OURS]:.3g}", f"{early[early_peer]:.3g} ({early_peer})"
         rows.append([problem, *thirds, f"{regret:.3g} ({peer})", f"{reached} of {trials}"])
-    header = ["Ours at a third", "Best peer at a third", "Best peer at the end", "Our trials to that"]
+    header = [
+        "Ours at a third",
+        "Best peer at a third",
+        "Best peer at the end",
+        "Our trials to that",
+    ]
     return markdown(["Problem", *header], rows)
 
 

@@ -1,6 +1,7 @@
 """Ask and tell."""
 
 import copy
+import dataclasses
 import logging
 import os
 import time
@@ -237,6 +238,14 @@ class Study:
                 ledger.store.append({"trial": number, **row, "finished": time.time()})
         added = [self._snapshot(number) for number in range(first, first + len(rows))]
         return added[0] if isinstance(parameters, Mapping) and added else added
+
+    def restore(self, trials: Iterable[Trial]) -> None:
+        """Fills a study that has no trials with finished ones from elsewhere, as they are."""
+        with self._ledger.writing() as ledger:
+            for number, trial in enumerate(() if ledger.trials else trials):
+                fields = dataclasses.asdict(trial)
+                del fields["number"]
+                ledger.store.append({"trial": number, **fields})
 
     @property
     def trials(self) -> list[Trial]:

@@ -17,9 +17,13 @@ class LogNoisyExpectedImprovement(Acquisition):
 
     log: ClassVar[bool] = True
     draws: int = 128
+    tail: float = 0.02
 
     def utility(self, samples: Tensor, prepared: Incumbent) -> Tensor:
-        return log_relu(prepared.best - samples)
+        gains = prepared.best - samples
+        centred = gains - tf.reduce_mean(gains, -1, keepdims=True)
+        deviation = tf.sqrt(tf.reduce_mean(tf.square(centred), -1, keepdims=True) + 1e-16)
+        return log_relu(gains, self.tail * deviation)
 
 
 @dataclass(frozen=True)

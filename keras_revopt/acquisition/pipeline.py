@@ -13,6 +13,7 @@ from keras_revopt.acquisition.smooth import log_mean_exp, log_step
 from keras_revopt.surrogates import Warp
 from keras_revopt.surrogates.backend import Tensor
 
+# No result comes from behind a barrier, so its promise never fades: the barrier must be steep.
 BARRIER_POWER = 4
 
 
@@ -22,17 +23,16 @@ class Bound(NamedTuple):
     output: int  # the position of its sampler
     threshold: Tensor  # warped
     sign: float
-    barrier: bool
 
 
 class Scalarization(NamedTuple):
-    """The augmented Chebyshev distance from the ideal point (Knowles 2006)."""
+    """The augmented Chebyshev function, whose minimum is where a ray from `origin` meets the front."""
 
     weights: Tensor  # [m]
-    ideal: Tensor  # [m]
+    origin: Tensor  # [m]
 
     def __call__(self, values: Tensor) -> Tensor:
-        weighted = (values - self.ideal) * self.weights
+        weighted = (values - self.origin) * self.weights
         return tf.reduce_max(weighted, -1) + 0.05 * tf.reduce_sum(weighted, -1)
 
 
@@ -45,6 +45,7 @@ class Plan(NamedTuple):
     warps: tuple[Warp, ...] | None  # to undo, where objectives are compared with each other
     scalarization: Scalarization | None
     bounds: tuple[Bound, ...]
+    barrier: tuple[Any, Tensor] | None  # a posterior and its warped threshold
     cost: tuple[Any, Warp, Tensor] | None  # the log cost's posterior, its warp and its weight
     prepared: Any
     infeasible: Tensor | None  # [s]: the utility of an infeasible point, unless it is a logarithm
@@ -65,10 +66,16 @@ def score(points: Tensor, plan: Plan) -> Tensor:
     utility = plan.acquisition.utility(samples, plan.prepared)
 
     log_weights = []
-    for output, threshold, sign, barrier in plan.bounds:
+    for output, threshold, sign in plan.bounds:
         variance = tf.expand_dims(tf.abs(variances[output]), 1) + plan.samplers[output].jitter
         room = (threshold - drawn[output]) / (0.05 * sign * tf.sqrt(variance))
-        log_weights.append(tf.reshape(log_step(room), shape) * (BARRIER_POWER if barrier else 1))
+        log_weights.append(tf.reshape(log_step(room), shape))
+    if plan.barrier is not None:
+        posterior, threshold = plan.barrier
+        embedded = posterior.embed(points)
+        deviation = tf.sqrt(tf.abs(posterior.variance(embedded)) + 1e-6)
+        room = 2 * (threshold - posterior.mean(embedded)) / deviation
+        log_weights.append(tf.reshape(BARRIER_POWER * log_step(room), [-1, plan.q, 1]))
     if plan.cost is not None:
         posterior, warp, weight = plan.cost
         log_cost = warp.invert(posterior.mean(posterior.embed(points)))

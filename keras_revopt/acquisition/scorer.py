@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_revopt.acquisition.base import Acquisition, Baseline
 from keras_revopt.acquisition.pipeline import Bound, Plan, Scalarization, score, score_and_gradient
 from keras_revopt.acquisition.sampling import anchor, base_samples
+from keras_revopt.records import non_dominated
 from keras_revopt.surrogates import Fit, Warp
 from keras_revopt.surrogates.backend import pad
 
@@ -20,15 +21,11 @@ COST_POWER = 0.5  # dividing by the whole cost keeps a search among the cheapest
 
 
 class Limit(NamedTuple):
-    """A constraint `sign * (metric - bound) <= 0`, with the fit of that metric.
-
-    A `barrier` only keeps candidates out, steeply. It casts no doubt on earlier trials.
-    """
+    """A constraint `sign * (metric - bound) <= 0`, with the fit of that metric."""
 
     fit: Fit
     bound: float
     sign: float = 1.0
-    barrier: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +39,7 @@ class Beliefs:
         observed: `[k, m]`, the objectives told for feasible trials.
         reference: `[m]`, the worst value of interest for each objective; NaN if not given.
         log_cost: a fit of the logarithm of a trial's cost, to favour cheap ones.
+        barrier: an upper limit that only keeps candidates out, and casts no doubt on past trials.
     """
 
     objectives: Sequence[Fit]
@@ -50,6 +48,7 @@ class Beliefs:
     observed: np.ndarray
     reference: np.ndarray | None = None
     log_cost: Fit | None = None
+    barrier: Limit | None = None
 
 
 class Scorer:
@@ -106,10 +105,9 @@ def _plan(
     fits = list({id(fit): fit for fit in every}.values())
     outputs = {id(fit): output for output, fit in enumerate(fits)}
     bounds = tuple(
-        Bound(outputs[id(fit)], np.float64(fit.to_warped(bound)), sign, barrier)
-        for fit, bound, sign, barrier in beliefs.limits
+        Bound(outputs[id(fit)], np.float64(fit.to_warped(bound)), sign)
+        for fit, bound, sign in beliefs.limits
     )
-    doubts = [bound for bound in bounds if not bound.barrier]
     if support is not None:  # each trial draws its own function, which spreads a batch out
         beliefs_points, pending = np.r_[beliefs.points, support], pending[:0]
     else:
@@ -119,7 +117,7 @@ def _plan(
     kept = np.arange(len(points))
     if support is None:
         kept = np.flatnonzero(
-            (kept < len(pending)) | _contenders(joints, count, doubts, len(pending))
+            (kept < len(pending)) | _contenders(joints, count, bounds, len(pending))
         )
     joints = [(tuple(p[kept] for p in e), m[kept], c[np.ix_(kept, kept)]) for e, m, c in joints]
 
@@ -133,7 +131,7 @@ def _plan(
         strict=True,
     )
     feasible = np.ones(drawn[0].shape, bool)
-    for output, threshold, sign, _ in doubts:
+    for output, threshold, sign in bounds:
         feasible &= sign * (drawn[output] - threshold) <= 0
 
     baseline, warps, scalarization = _baseline(
@@ -143,20 +141,22 @@ def _plan(
     infeasible, floor = (
         (None, None) if acquisition.log else _floors(acquisition, baseline, prepared)
     )
-    cost = None
+    barrier = cost = None
+    if (limit := beliefs.barrier) is not None:
+        barrier = (limit.fit.posterior, np.float64(limit.fit.to_warped(limit.bound)))
     if (fit := beliefs.log_cost) is not None:
         cost = (fit.posterior, fit.warp, np.float64(COST_POWER * 2 * fit.scale.half_span))
     return Plan(
-        acquisition, q, samplers, warps, scalarization, bounds, cost, prepared, infeasible, floor
+        acquisition, q, samplers, warps, scalarization, bounds, barrier, cost, prepared, infeasible, floor
     )
 
 
-def _contenders(joints: list[tuple], count: int, bounds: list[Bound], pending: int) -> np.ndarray:
+def _contenders(joints: list[tuple], count: int, bounds: Sequence[Bound], pending: int) -> np.ndarray:
     """Which points could be feasible, and are not surely beaten by a finished, feasible one."""
     means = np.stack([mean for _, mean, _ in joints], 1)
     reach = 3 * np.sqrt(np.abs(np.stack([np.diag(covariance) for *_, covariance in joints], 1)))
     sure, possible = np.arange(len(means)) >= pending, np.ones(len(means), bool)
-    for output, threshold, sign, _ in bounds:
+    for output, threshold, sign in bounds:
         room = sign * (threshold - means[:, output])
         sure &= room >= reach[:, output]
         possible &= room >= -reach[:, output]
@@ -191,11 +191,16 @@ def _baseline(
     if acquisition.multi_objective:
         return Baseline(samples, feasible, pending, observed, worst, reference), warps, None
 
-    # Each weight is a random share of the way from the ideal point to the front's far end.
-    best = observed[observed.argmin(0)] if len(observed) else np.eye(len(fits))
-    ideal = np.minimum(best.min(0), 0.0) if len(observed) < 2 else best.min(0)
-    spans = np.maximum(np.where(np.isnan(reference), best.max(0), reference) - ideal, 0.05)
-    scalarization = Scalarization(rng.dirichlet(np.ones(len(fits))) / spans, ideal - 0.1 * spans)
+    # A random ray from the reference point, or from beyond the front's worst corner.
+    front = observed[non_dominated(-observed)] if len(observed) else np.eye(len(fits))
+    beyond = front.max(0) + np.maximum(0.1 * np.ptp(front, axis=0), 0.1)
+    origin = np.where(np.isnan(reference), beyond, reference)
+    ray = np.abs(rng.standard_normal(len(fits))) * np.maximum(origin - front.min(0), 0.01)
+    weights = 1 / ray / (1 / ray).sum()
+    if np.isnan(reference).any() and rng.random() < 0.25:  # or else the front only creeps outwards
+        weights = 0.98 * np.eye(len(fits))[rng.integers(len(fits))] + 0.02 * weights
+        origin = front.min(0)
+    scalarization = Scalarization(weights, origin)
     samples, observed, worst = (scalarization(v).numpy() for v in (samples, observed, worst))
     return Baseline(samples, feasible, pending, observed, worst, None), warps, scalarization
 

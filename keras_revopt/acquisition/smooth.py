@@ -4,16 +4,14 @@ Their tails decay like a power, so a point where no draw improves still has a gr
 of Ament et al. 2023, with functions that need one `asinh` each).
 """
 
-import math
-
 import tensorflow as tf
 
 from keras_revopt.surrogates.backend import Tensor
 
 
-def log_relu(x: Tensor, width: float = 1e-6) -> Tensor:
+def log_relu(x: Tensor, width: Tensor = 1e-6) -> Tensor:
     """`log((x + sqrt(x**2 + width**2)) / 2)`"""
-    return tf.asinh(x * (1 / width)) + math.log(width / 2)
+    return tf.asinh(x / width) + tf.math.log(tf.convert_to_tensor(width, x.dtype) / 2)
 
 
 def log_step(x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import html
 import importlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ Figure = Any  # plotly.graph_objects.Figure, which is optional
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")
 BLUE, ORANGE, GREEN, _, _, RED, _ = COLOURS
 GREY = "#9aa3ad"
+LEGEND_BELOW = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"}
 _GRID = {"gridcolor": "#e9ecef", "zerolinecolor": "#d0d5db", "automargin": True}
 _AXIS = {**_GRID, "exponentformat": "e", "title": {"standoff": 10}}
 _TEMPLATE = {
@@ -63,6 +65,16 @@ def blank(title: str, reason: str) -> Figure:
     return figure(title, [], annotations=[note], xaxis=hidden, yaxis=hidden, height=180)
 
 
+def translucent(colour: str, opacity: float) -> str:
+    return "rgba({}, {}, {}, {})".format(*bytes.fromhex(colour[1:]), opacity)
+
+
+def labelled(labels: Iterable[object]) -> dict[str, list]:
+    """Ticks that name the places 0, 1, 2, ... of an axis."""
+    quoted = [text(label) for label in labels]
+    return {"tickvals": list(range(len(quoted))), "ticktext": quoted}
+
+
 def band(x: Any, low: Any, high: Any, colour: str = BLUE, **trace: Any) -> dict[str, Any]:
     """The shaded area between two curves."""
     return {
@@ -71,7 +83,7 @@ def band(x: Any, low: Any, high: Any, colour: str = BLUE, **trace: Any) -> dict[
         "y": [*high, *low[::-1]],
         "mode": "none",
         "fill": "toself",
-        "fillcolor": "rgba({}, {}, {}, 0.18)".format(*bytes.fromhex(colour[1:])),
+        "fillcolor": translucent(colour, 0.18),
         "hoverinfo": "skip",
         **trace,
     }
@@ -81,7 +93,7 @@ def axis_type(values: Any) -> str:
     """Logarithmic for positive values that span orders of magnitude, as losses often do."""
     values = np.asarray(values, dtype=float)
     values = values[np.isfinite(values)]
-    return "log" if values.size and 0 < 50 * values.min() < values.max() else "linear"
+    return "log" if values.size and 0 < 20 * values.min() < values.max() else "linear"
 
 
 def panels(count: int, columns: int, height: int) -> tuple[list[str], dict[str, Any]]:

@@ -1,33 +1,40 @@
 """Real tuning tasks that take milliseconds a trial, on scikit-learn's bundled data."""
 
+import importlib
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from keras_revopt.benchmarks.problem import Parameters, Problem, between, one_of
 
 
+def sklearn(module: str) -> Any:
+    """Imports a part of scikit-learn, or says how to get it."""
+    try:
+        return importlib.import_module(f"sklearn.{module}")
+    except ImportError:
+        raise ImportError(
+            "This problem needs scikit-learn. Install it with: pip install 'keras-revopt[examples]'"
+        ) from None
+
+
 @cache
 def _split(name: str, training_size: int) -> list[np.ndarray]:
-    from sklearn import datasets, model_selection
-
-    x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
-    return model_selection.train_test_split(x, y, train_size=training_size, random_state=0)
+    x, y = getattr(sklearn("datasets"), f"load_{name}")(return_X_y=True)
+    split = sklearn("model_selection").train_test_split
+    return split(x, y, train_size=training_size, random_state=0)
 
 
 def _svm_error(p: Parameters) -> float:
-    from sklearn.svm import SVC
-
     x, x_val, y, y_val = _split("digits", 300)
-    return 1 - SVC(**p).fit(x / 16, y).score(x_val / 16, y_val)
+    return 1 - sklearn("svm").SVC(**p).fit(x / 16, y).score(x_val / 16, y_val)
 
 
 def _boosting_error(p: Parameters) -> float:
-    from sklearn.ensemble import GradientBoostingRegressor
-
     x, x_val, y, y_val = _split("diabetes", 250)
-    model = GradientBoostingRegressor(n_estimators=50, random_state=0, **p).fit(x, y)
-    return 1 - model.score(x_val, y_val)
+    model = sklearn("ensemble").GradientBoostingRegressor(n_estimators=50, random_state=0, **p)
+    return 1 - model.fit(x, y).score(x_val, y_val)
 
 
 PROBLEMS = [

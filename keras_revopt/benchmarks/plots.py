@@ -27,7 +27,7 @@ def plot(runs: Iterable[Run]) -> Figure:
     suffixes, layout = style.panels(len(groups), columns=3, height=320)
     traces, in_legend = [], set()
     for suffix, (problem, methods) in zip(suffixes, groups.items(), strict=True):
-        lows = []
+        lows: list[float] = []
         for name, seeds in methods.items():
             median, low, high = median_interval(curves(seeds))
             trials, known = np.arange(1, len(median) + 1), np.isfinite(high)

@@ -65,8 +65,12 @@ def load(*paths: str | os.PathLike[str]) -> list[Run]:
 
 def prepare(path: Path) -> list[Run]:
     """Returns all that a file holds, and makes sure that it can be added to before work begins."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.open("ab").close()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("ab").close()
+    except OSError as error:
+        message = f"Cannot write {path}: {error.strerror}. Choose a file that you can write to."
+        raise type(error)(message) from None
     return list(_read(path))
 
 

@@ -70,7 +70,9 @@ def run(
 
 def _check(problems: list[Problem], methods: Any, seeds: list[int], batch_size: int) -> None:
     if not isinstance(methods, Mapping):
-        raise TypeError(f"`methods` maps names to methods: {{'default': None}}. Received: {methods}")
+        raise TypeError(
+            f"`methods` maps names to methods: {{'default': None}}. Received: {methods}"
+        )
     for name, method in methods.items():
         searcher.check(name, method)
     names = [problem.name for problem in problems]

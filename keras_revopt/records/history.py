@@ -50,8 +50,24 @@ class History:
         return np.where(np.isfinite(values) & ~self.failed, values, np.nan)
 
     def standard_errors(self, metric: str) -> np.ndarray:
-        """`[n]`; NaN where none was given."""
-        return np.array([t.standard_errors.get(metric, np.nan) for t in self.trials], float)
+        """`[n]`; NaN where none was given.
+
+        An error from a few repeats (`extras["executions"]`) is itself noisy, so it is shrunk
+        towards the typical one, which counts as two more repeats.
+        """
+        errors = np.array([t.standard_errors.get(metric, np.nan) for t in self.trials], float)
+        repeats = [trial.extras.get("executions") for trial in self.trials]
+        counts = np.array([count if isinstance(count, int) else 0 for count in repeats])
+        estimated = (counts > 1) & np.isfinite(errors)
+        if estimated.any():
+            counts, freedom = counts[estimated], counts[estimated] - 1
+            variances = np.minimum(errors[estimated], 1e150) ** 2 * counts
+            # The median, which diverged runs cannot move, over that of a chi-squared variable.
+            typical = np.median(variances / (1 - 2 / (9 * freedom)) ** 3)
+            errors[estimated] = np.sqrt(
+                (freedom * variances + 2 * typical) / (freedom + 2) / counts
+            )
+        return errors
 
     def gradients(self, metric: str) -> np.ndarray:
         """`[n, d]` derivatives of `metric` for the unit cube's columns; NaN where unknown."""

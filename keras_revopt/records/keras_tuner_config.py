@@ -14,31 +14,42 @@ from keras_revopt.records.parameters import plain
 
 def from_hyperparameters(hyperparameters: Iterable[Any]) -> list[dict[str, Any]]:
     """Translates the entries of a `keras_tuner.HyperParameters().space`."""
-    declarations: list[dict[str, Any]] = []
-    for hyperparameter in hyperparameters:
-        when: dict[str, list[Any]] = {}
-        for condition in hyperparameter.conditions:  # Nested scopes may name one parent twice.
-            allowed = when.get(condition.name, condition.values)
-            when[condition.name] = [value for value in allowed if value in condition.values]
-        name = hyperparameter.name
-        repeated = any(d["name"] == name and d["when"] == when for d in declarations)
-        if not repeated and _reachable(when, declarations):
-            shared = {"name": name, "when": when, "default": plain(hyperparameter.default)}
-            declarations.append(shared | _domain(hyperparameter))
-    return declarations
+    return reachable(map(from_hyperparameter, hyperparameters))
 
 
-def _reachable(when: dict[str, list[Any]], declared: list[dict[str, Any]]) -> bool:
-    """False for a branch that a fixed or narrowed parent no longer leads to."""
-    return all(
-        any(_takes(d, value) for d in declared if d["name"] == parent for value in values)
-        for parent, values in when.items()
-    )
+def from_hyperparameter(hyperparameter: Any) -> dict[str, Any]:
+    when: dict[str, list[Any]] = {}
+    for condition in hyperparameter.conditions:  # Nested scopes may name one parent twice.
+        allowed = when.get(condition.name, condition.values)
+        when[condition.name] = [plain(value) for value in allowed if value in condition.values]
+    shared = {"name": hyperparameter.name, "when": when, "default": plain(hyperparameter.default)}
+    return shared | _domain(hyperparameter)
 
 
-def _takes(declaration: dict[str, Any], value: Any) -> bool:
-    (parent,) = parse_parameters([declaration | {"when": {}}])
-    return parent.levels < math.inf and parent.contains(value)
+def identity(declaration: dict[str, Any]) -> tuple[Any, ...]:
+    """What tells two declarations apart, whatever their bounds."""
+    when = declaration.get("when", {})
+    return declaration["name"], frozenset((name, frozenset(when[name])) for name in when)
+
+
+def accepts(declaration: dict[str, Any], value: Any) -> bool:
+    return parse_parameters([declaration | {"when": {}}])[0].contains(value)
+
+
+def reachable(declarations: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Drops repeats, and the branches that a fixed or narrowed parent no longer leads to."""
+    unique: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for declaration in declarations:
+        unique.setdefault(identity(declaration), declaration)
+    kept = [
+        child
+        for child in unique.values()
+        if all(
+            any(accepts(d, value) for d in unique.values() if d["name"] == name for value in values)
+            for name, values in child.get("when", {}).items()
+        )
+    ]
+    return kept if len(kept) == len(unique) else reachable(kept)
 
 
 def _domain(hyperparameter: Any) -> dict[str, Any]:

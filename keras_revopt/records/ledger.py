@@ -149,7 +149,7 @@ class Ledger:
             self.crashes[number] = fields.pop("crashes")
         if number == len(self.trials):
             self.trials.append(Trial(number, **fields))
-            self.asked += "started" in fields
+            self.asked += fields.get("started") is not None
         else:
             if "parameters" in fields:
                 self._forget_encodings()

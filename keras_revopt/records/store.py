@@ -14,7 +14,7 @@ import os
 import sqlite3
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +113,8 @@ class Store:
         """Keeps other writers out. All that is written inside is kept, or none of it."""
         if self._read_only:
             raise StoreError(f"{self.path} was opened with read_only=True. Load it without that.")
+        if self.path and not self.path.exists():
+            self._write_back(self.path)
         self._run("BEGIN IMMEDIATE")
         try:
             yield
@@ -120,6 +122,17 @@ class Store:
         finally:
             if self._connection and self._connection.in_transaction:
                 self._run("ROLLBACK")
+
+    def _write_back(self, path: Path) -> None:
+        """Saves a study whose file was deleted under it, as a worker's `overwrite=True` does."""
+        deleted = self._connection
+        assert deleted
+        with self._explained():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(path)) as copy:
+                deleted.backup(copy)
+            self._connect(create=False)
+            deleted.close()
 
     def append(self, event: dict[str, Any]) -> None:
         self._run("INSERT INTO events (body, checksum) VALUES (?, ?)", *self._seal(event))

@@ -38,6 +38,7 @@ def observations(history: History, metric: str, sign: float) -> Observations:
         errors=history.standard_errors(metric),
         gradients=sign * history.gradients(metric) if has_gradients else None,
         groups=np.unique(history.space.owners, return_inverse=True)[1],
+        fidelity=(history.space.fidelity_column or (None,))[0],
         metric=metric,
         sign=sign,
     ).take(told)
@@ -81,8 +82,6 @@ class Models:
             sign = sign_of(request, constraint.name)
             fit = self.metric(constraint.name)
             limits.append(Limit(fit, sign * constraint.bound, -sign * constraint.sign))
-        if request.failed.any():
-            limits.append(self._failures())
         contenders, feasible = _contenders(request)
         references = [
             np.nan if o.reference is None else -o.sign * o.reference for o in goals.objectives
@@ -95,6 +94,7 @@ class Models:
             reference=np.array(references),
             # With a fidelity, the cost decides the level rather than the configuration.
             log_cost=None if request.space.fidelity else self.log_cost(),
+            barrier=self._failures() if request.failed.any() else None,
         )
 
     def _failures(self) -> Limit:
@@ -107,7 +107,7 @@ class Models:
         groups = np.unique(self.request.space.owners, return_inverse=True)[1]
         fit = self._fit("failures", Observations(points, failed.astype(float), groups=groups), None)
         usual = float(np.clip(np.median(fit.predict(points[~failed][-256:])[0]), 0, 1))
-        return Limit(fit, usual + RISK * (1 - usual), barrier=True)
+        return Limit(fit, usual + RISK * (1 - usual))
 
     def _fit(self, key: str, data: Observations, surrogate: Surrogate | None) -> Fit:
         states = self.request.state.setdefault("fits", {})

@@ -27,6 +27,7 @@ class Observations:
         errors: `[n]` standard errors, NaN where the noise is to be inferred.
         gradients: `[n, d]` derivatives of the value along each column, NaN where unknown.
         groups: `[d]` integers from 0; columns of one parameter share a number.
+        fidelity: the column, if any, that only makes the result cheaper and rougher.
         metric: the metric's name.
         sign: -1 if the values are the metric's negatives, otherwise 1.
     """
@@ -36,6 +37,7 @@ class Observations:
     errors: np.ndarray | None = None
     gradients: np.ndarray | None = None
     groups: np.ndarray | None = None
+    fidelity: int | None = None
     metric: str = ""
     sign: float = 1.0
 

@@ -9,9 +9,15 @@ from keras_revopt.surrogates.likelihood import Scalars
 from keras_revopt.surrogates.warp import STRAIGHT, Scale
 
 LENGTH = 0.2  # the typical length scale, over the root of the dimension
+CATEGORY_LENGTH = 2.0  # at which the values of an unordered choice have a correlation of 0.7
+FIDELITY_LENGTH = 2.0
 LENGTH_SHARED = 1.0  # the deviation of the log length scales' mean
 LENGTH_OWN = 0.7  # and of each about that mean
 VARIANCE = (1.0, 1.5)
+GRADIENT_NOISE = (3e-2, 3.0, 1e-3, 1e8)
+GRADIENT_SQUARE = (0.1, 1.0, 1e-2, 1e2)
+GRADIENT_FOURTH = (1e-4, 3.0, 1e-10, 1e2)
+MEAN = (1.0, 2.0)
 NOISE = (1e-3, 3.0)
 MARGIN = (2.0, 1.5, 0.02)
 
@@ -42,12 +48,15 @@ class Prior:
             noise=(*NOISE, 1e-9, 10.0),
             below=margin(middle),
             above=margin(1 - middle),
-            gradient_noise=(1e-2, 4.0, 1e-7, 1e8),
-            gradient_noise_square=(1e-2, 3.0, 1e-7, 1e2),
-            gradient_noise_fourth=(1e-4, 3.0, 1e-10, 1e2),
-            mean=(1.0, 2.0, math.exp(-30), math.exp(30)),
+            gradient_noise=GRADIENT_NOISE,
+            gradient_noise_square=GRADIENT_SQUARE,
+            gradient_noise_fourth=GRADIENT_FOURTH,
+            mean=(*MEAN, math.exp(-30), math.exp(30)),
         )
         table = np.array([*[length] * self.lengths, *scalars])
+        table[: self.lengths, 0][np.bincount(groups) > 1] = CATEGORY_LENGTH
+        if data.fidelity is not None:
+            table[groups[data.fidelity], 0] = FIDELITY_LENGTH
         self.centre, self.low, self.high = np.log(table[:, [0, 2, 3]]).T
         # A fit that starts with little noise has no gradient towards more.
         self.start = self.centre.copy()

@@ -8,6 +8,8 @@ from keras_revopt.surrogates.likelihood import Rows
 from keras_revopt.surrogates.warp import Scale
 
 SILENT = 1e12  # the noise variance of a padding row
+VANISHED = 0.03
+KEEP = 1.0
 EXPLODED = 1e3  # a derivative that would cross the values' range in a thousandth of the cube
 
 
@@ -18,6 +20,10 @@ def usable_gradients(data: Observations, scale: Scale) -> np.ndarray | None:
     with np.errstate(over="ignore", invalid="ignore"):
         gradients = data.gradients * scale.slope(data.values)[:, None]
     gradients[(np.abs(gradients) > EXPLODED).any(1)] = np.nan
+    # A run that learned nothing has a poor value and no slope, which would teach that none has.
+    flat = ~(np.abs(gradients) > VANISHED).any(1)
+    gradients[flat & (scale.to_unit(data.values) > VANISHED)] = np.nan
+    gradients[data.values > np.quantile(data.values, KEEP)] = np.nan
     return None if np.isnan(gradients).all() else gradients
 
 

@@ -1,0 +1,72 @@
+"""The diagnostics in plain words."""
+
+from typing import NamedTuple
+
+from keras_revopt.analysis.diagnostics import at_bounds, cross_validate
+from keras_revopt.analysis.view import Source, View
+
+LEAST_TO_JUDGE = 8  # with fewer results, a good rank correlation is too often luck
+WELL, ROUGHLY = 0.7, 0.4  # rank correlations
+LEAST_COVERAGE = 0.8
+
+
+class Finding(NamedTuple):
+    """A short statement, its evidence or advice, and whether it is good news."""
+
+    headline: str
+    detail: str
+    good: bool
+
+
+def findings(study: Source) -> list[Finding]:
+    """What a reader should know before trusting the study's best trial and its plots."""
+    view = View.of(study)
+    verdicts = [_judge(view, metric) for metric in view.goal_metrics]
+    return [*verdicts, *_bounds(view), *_failures(view)]
+
+
+def _judge(view: View, metric: str) -> Finding:
+    check = cross_validate(view, metric)
+    if check is None or len(check.numbers) < LEAST_TO_JUDGE:
+        reason = view.obstacle(metric) or (
+            f"That takes at least {LEAST_TO_JUDGE} results."
+            if check
+            else "It makes no leave-one-out predictions."
+        )
+        return Finding(f"The model of {metric} cannot be judged.", reason, False)
+    correlation, coverage = check.rank_correlation, check.covered.mean()
+    evidence = (
+        f"Predicting each result from the others gives a rank correlation of {correlation:.2f}, "
+        f"and {coverage:.0%} of the results lie in their 95% intervals."
+    )
+    if correlation < ROUGHLY:
+        advice = "Do not rely on its plots: the results may be mostly noise, or too few."
+        return Finding(f"The model predicts {metric} poorly.", f"{evidence} {advice}", False)
+    if coverage < LEAST_COVERAGE:
+        advice = "Take its intervals as too narrow."
+        return Finding(f"The model is too sure about {metric}.", f"{evidence} {advice}", False)
+    if correlation < WELL:
+        advice = "Read its plots for broad trends only."
+        return Finding(f"The model predicts {metric} roughly.", f"{evidence} {advice}", False)
+    return Finding(f"The model predicts {metric} well.", evidence, True)
+
+
+def _bounds(view: View) -> list[Finding]:
+    if not view.history.ranking(1):
+        return []
+    if sides := at_bounds(view):
+        names = ", ".join(f"{name} is at or near its {side} bound" for name, side in sides.items())
+        advice = f"{names}. Where a range can be widened, better values may lie beyond."
+        return [Finding("The best trial lies at a bound.", advice, False)]
+    return [Finding("The best trial lies inside the bounds.", "No range looks too narrow.", True)]
+
+
+def _failures(view: View) -> list[Finding]:
+    failed = [trial for trial in view.history.trials if trial.status == "failed"]
+    if not failed:
+        return []
+    last_line = (failed[-1].message or "").strip().splitlines()[-1:]
+    detail = "".join(f"The latest, trial {failed[-1].number}: {line[:300]}" for line in last_line)
+    return [
+        Finding(f"{len(failed):,} of {len(view.history.trials):,} trials failed.", detail, False)
+    ]

@@ -1,0 +1,185 @@
+"""The Tuner that replaces `keras_tuner.BayesianOptimization`."""
+
+import inspect
+import json
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras_tuner
+import numpy as np
+from keras_tuner.engine.trial import Trial as TunerTrial
+from keras_tuner.src.engine import tuner_utils
+
+from keras_revopt.progress import progress
+from keras_revopt.records.trial import RUNNING
+from keras_revopt.study import Study
+from keras_revopt.tuner import project, workers
+from keras_revopt.tuner.hyperparameters import HyperParameters
+from keras_revopt.tuner.oracle import BayesianOracle
+
+logger = logging.getLogger(__name__)
+_ORACLE_ARGUMENTS = tuple(inspect.signature(BayesianOracle).parameters)
+
+
+class BayesianTuner(keras_tuner.Tuner):
+    """A `keras_tuner.Tuner` with a `BayesianOracle`. `tuner.study` is its `Study`.
+
+    Beyond what the oracle does for any Tuner, it records learning curves, turns
+    `executions_per_trial` into standard errors, and shows the time left.
+
+    Args:
+        hypermodel: a function of `hp` or a `keras_tuner.HyperModel`.
+        early_stopping: whether to stop trials whose learning curves are hopeless.
+        **kwargs: the arguments of `BayesianOracle` and of `keras_tuner.Tuner`.
+
+    Example:
+        >>> tuner = BayesianTuner(build_model, objective="val_loss", max_trials=40)
+        >>> tuner.search(x, y, epochs=10, validation_data=(x_val, y_val))
+        >>> model = tuner.get_best_models()[0]
+    """
+
+    def __init__(
+        self,
+        hypermodel: Any = None,
+        objective: Any = None,
+        max_trials: int | None = 10,
+        num_initial_points: int | None = None,
+        *,
+        early_stopping: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        for name in ("alpha", "beta"):
+            if kwargs.pop(name, None) is not None:
+                logger.warning("`%s` is ignored: noise and exploration are inferred.", name)
+        if workers.is_worker():  # It would delete what the chief and other workers have written.
+            kwargs["overwrite"] = False
+        self.early_stopping = early_stopping
+        self._executions: list[Any] = []
+        self._stopped = self._is_waiting = False
+        self._show_progress: Callable[[], None] = lambda: None
+        own = {name: kwargs.pop(name) for name in _ORACLE_ARGUMENTS if name in kwargs}
+        oracle = BayesianOracle(objective, max_trials, num_initial_points, **own)
+        super().__init__(oracle, hypermodel, **kwargs)
+
+    @property
+    def study(self) -> Study:
+        """On a worker, the chief's study for reading, if they share the directory."""
+        if workers.is_worker():
+            return Study.load(self.project_dir, read_only=True)
+        return self.oracle.study
+
+    def search(self, *fit_args: Any, **fit_kwargs: Any) -> None:
+        """Runs the trials, passing the arguments on to `fit`.
+
+        `verbose=0` is silent, 1 (the default) shows one bar for the whole search, and 2 shows
+        keras-tuner's tables and a line for each epoch.
+        """
+        verbose, self._is_waiting = fit_kwargs.get("verbose", 1), False
+        stock_fit = getattr(type(self.hypermodel), "fit", None) is keras_tuner.HyperModel.fit
+        stock_trial = type(self).run_trial is keras_tuner.Tuner.run_trial
+        if verbose != 2 and ("verbose" in fit_kwargs or (stock_fit and stock_trial)):
+            fit_kwargs["verbose"] = 0
+        if workers.is_worker():
+            super().search(*fit_args, **fit_kwargs)
+            return
+        oracle = self.oracle
+        oracle.verbose = int(verbose == 2)
+        total = oracle.max_trials or 0
+        shown, bar = self._count_finished(), bool(verbose) and verbose != 2
+        with progress("Searching", total, bar, completed=min(shown, total)) as advance:
+
+            def show_progress() -> None:
+                nonlocal shown
+                finished = self._count_finished() if bar else shown
+                best, name = self.study.best() if finished > shown else None, oracle.objective.name
+                for _ in range(finished - shown):
+                    advance(f"best {name} {best.metrics[name]:.5g}" if best else "")
+                shown = finished
+
+            self._show_progress = show_progress
+            if workers.is_chief():
+                workers.serve(oracle, show_progress)
+                self.save()
+            else:
+                super().search(*fit_args, **fit_kwargs)
+        if oracle.failure:
+            raise RuntimeError(oracle.failure)
+
+    def _count_finished(self) -> int:
+        return sum(t.status != RUNNING and t.started is not None for t in self.study.trials)
+
+    def pre_create_trial(self) -> None:
+        if self._is_waiting:  # The last answer was to try again.
+            time.sleep(0.5)
+        self._is_waiting = True
+
+    def _try_run_and_update_trial(self, trial: TunerTrial, *args: Any, **kwargs: Any) -> None:
+        self._executions, self._stopped, self._is_waiting = [], False, False
+        hp = trial.hyperparameters
+        trial.hyperparameters = HyperParameters.of(hp.space, hp.values)  # A worker gets stock ones.
+        super()._try_run_and_update_trial(trial, *args, **kwargs)
+        if trial.message:
+            self._annotate(trial, message=trial.message)
+        elif len(self._executions) > 1:
+            extras = {"executions": len(self._executions)}
+            self._annotate(trial, standard_errors=self._standard_errors(), extras=extras)
+        self._executions = []  # A History holds its model.
+
+    def _build_and_fit_model(self, trial: TunerTrial, *args: Any, **kwargs: Any) -> Any:
+        if not self._stopped:
+            result = super()._build_and_fit_model(trial, *args, **kwargs)
+            self._executions.append(result)
+        return self._executions[-1]
+
+    def _standard_errors(self) -> dict[str, float]:
+        runs = [
+            tuner_utils.convert_to_metrics_dict(result, self.oracle.objective)
+            for result in self._executions
+        ]
+        samples = {name: np.array([run.get(name, np.nan) for run in runs]) for name in runs[0]}
+        return {
+            name: float(values.std(ddof=1) / math.sqrt(len(values)))
+            for name, values in samples.items()
+            if np.isfinite(values).all()
+        }
+
+    def _annotate(self, trial: TunerTrial, **details: Any) -> None:
+        if self.oracle.should_report:
+            workers.send(self.oracle, "annotate", trial_id=trial.trial_id, **details)
+
+    def on_epoch_end(self, trial: TunerTrial, model: Any, epoch: int, logs: Any = None) -> None:
+        if self._executions or not logs or not self.oracle.should_report:
+            return  # A trial's curve is that of its first execution.
+        metrics = {name: float(value) for name, value in logs.items() if np.ndim(value) == 0}
+        # Replicas of one trial cannot be stopped together.
+        may_stop = self.early_stopping and not self.oracle.multi_worker
+        arguments = {"trial_id": trial.trial_id, "metrics": metrics, "may_stop": may_stop}
+        if workers.send(self.oracle, "report", **arguments):
+            model.stop_training = self._stopped = True
+
+    def on_trial_end(self, trial: TunerTrial) -> None:
+        super().on_trial_end(trial)
+        self._show_progress()
+
+    def get_best_models(self, num_models: int = 1) -> list[Any]:
+        """The best trials' models at their best epochs. Attached results have none."""
+        attached = 0 if workers.is_worker() else sum(t.started is None for t in self.study.trials)
+        trials = self.oracle.get_best_trials(num_models + attached)
+        if attached:
+            trials = [t for t in trials if Path(self._get_checkpoint_fname(t.trial_id)).exists()]
+        return [self.load_model(trial) for trial in trials[:num_models]]
+
+    def save(self) -> None:
+        if not workers.is_worker():
+            self.oracle.save()
+        project.write_json(Path(self._get_tuner_fname()), self.get_state())
+
+    def reload(self) -> None:
+        if not hasattr(self, "executions_per_trial"):  # Tuner.__init__ calls one or the other.
+            self._populate_initial_space()
+        if (path := Path(self._get_tuner_fname())).exists():
+            self.set_state(json.loads(path.read_bytes()))

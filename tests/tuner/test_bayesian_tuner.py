@@ -1,0 +1,117 @@
+"""With real Keras models."""
+
+import keras
+import keras_tuner
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_revopt as kr
+
+X = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
+Y = X @ np.array([[1.0], [-2.0], [0.5]], "float32")
+DATA = {"x": X, "y": Y, "validation_data": (X, Y)}
+
+
+def build(hp):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    rate = hp.Float("rate", 1e-3, 0.3, sampling="log")
+    model.compile(keras.optimizers.SGD(rate), "mse", metrics=["mae"], run_eagerly=True)
+    return model
+
+
+def make(directory, hypermodel=build, **arguments):
+    arguments = {"max_trials": 2, "strategy": kr.strategies.Sobol(), **arguments}
+    return kr.BayesianTuner(hypermodel, "val_loss", seed=0, directory=directory, **arguments)
+
+
+def test_search_then_best_model_from_a_new_tuner(tmp_path, capsys):
+    make(tmp_path).search(**DATA, epochs=3)
+    printed = capsys.readouterr()
+    assert "2/2" in printed.err and "best val_loss" in printed.err and not printed.out
+    tuner = make(tmp_path)
+    best = tuner.study.best()
+    assert [step for step, _ in best.curve] == [1, 2, 3]
+    assert best.metrics["val_loss"] == min(m["val_loss"] for _, m in best.curve)
+    assert "val_mae" in best.metrics
+    tuner.study.attach({"rate": 0.1}, {"val_loss": 0.0})  # It has no model.
+    loss, _ = tuner.get_best_models()[0].evaluate(X, Y, verbose=0)
+    assert loss == pytest.approx(best.metrics["val_loss"], rel=1e-5)
+    assert tuner.get_best_hyperparameters()[0]["rate"] == 0.1
+
+
+def test_a_stock_tuner_trains_with_the_oracle_and_logs_hparams(tmp_path, capsys):
+    from tensorboard.plugins.hparams import metadata
+
+    oracle = kr.BayesianOracle("val_loss", max_trials=1, strategy=kr.strategies.Sobol())
+    tuner = keras_tuner.Tuner(oracle, build, directory=tmp_path)
+    tuner.search(**DATA, callbacks=[keras.callbacks.TensorBoard(tmp_path / "logs")])
+    tuner.results_summary()
+    assert "Best val_loss So Far" in capsys.readouterr().out
+    logged = [
+        metadata.parse_session_start_info_plugin_data(value.metadata.plugin_data.content)
+        for path in (tmp_path / "logs/0/execution0").glob("events.*")
+        for event in tf.data.TFRecordDataset(str(path)).as_numpy_iterator()
+        for value in tf.compat.v1.Event.FromString(event).summary.value
+        if value.tag == metadata.SESSION_START_INFO_TAG
+    ]
+    assert logged[0].hparams["rate"].number_value == oracle.study.best().parameters["rate"]
+
+
+def test_executions_give_a_standard_error(tmp_path, capsys):
+    results = iter([1.0, 2.0, 6.0])
+
+    class Noisy(keras_tuner.HyperModel):
+        def build(self, hp):
+            return build(hp)
+
+        def fit(self, hp, model, callbacks):
+            return next(results)
+
+    tuner = make(tmp_path, Noisy(), max_trials=1, executions_per_trial=3)
+    tuner.search()
+    (trial,) = tuner.study.trials
+    assert trial.metrics == {"val_loss": 3.0}
+    assert trial.standard_errors["val_loss"] == pytest.approx(np.std([1, 2, 6], ddof=1) / 3**0.5)
+
+
+def test_a_hopeless_trial_is_stopped_and_never_best(tmp_path, capsys):
+    class StopsTheSecond(kr.strategies.Sobol):
+        def should_stop(self, request, trial):
+            return trial.number == 1 and len(trial.curve) == 2
+
+    tuner = make(tmp_path, strategy=StopsTheSecond(), early_stopping=True)
+    tuner.search(**DATA, epochs=3, verbose=0)
+    assert capsys.readouterr() == ("", "")
+    assert [(t.status, len(t.curve)) for t in tuner.study.trials] == [
+        ("completed", 3),
+        ("stopped", 2),
+    ]
+    assert [trial.trial_id for trial in tuner.oracle.get_best_trials(2)] == ["0"]
+
+
+def test_a_subclass_keeps_its_state_and_gets_the_new_space(tmp_path):
+    class Counting(kr.BayesianTuner):
+        runs = 0
+
+        def run_trial(self, trial, **kwargs):
+            self.runs += 1
+            return trial.hyperparameters["x"]
+
+        def get_state(self):
+            return {"runs": self.runs}
+
+        def set_state(self, state):
+            self.runs = state["runs"]
+
+    for low, trials in ((0, 2), (10, 4)):
+        tuner = Counting(
+            lambda hp, low=low: hp.Int("x", low, low + 5),
+            max_trials=trials,
+            directory=tmp_path,
+            strategy=kr.strategies.Sobol(),
+            beta=2.6,
+        )
+        tuner.search(verbose=0)
+    assert tuner.runs == 4
+    assert [t.parameters["x"] >= 10 for t in tuner.study.trials] == [False, False, True, True]
