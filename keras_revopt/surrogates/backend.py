@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from threadpoolctl import ThreadpoolController
 
 Tensor = Any  # a tf.Tensor inside a graph, often a NumPy array outside
 
@@ -69,10 +71,10 @@ class Program:
         self._graphs: dict[tuple, Any] = {}
 
     def __call__(self, x: np.ndarray) -> Any:
-        graph = self._graph(x)
-        inputs = [tf.constant(x, self.backend.dtype), *self._tensors]
-        # The public call checks its arguments for longer than these small graphs run.
-        with self._precision():
+        with self._settings():
+            graph = self._graph(x)
+            inputs = [tf.convert_to_tensor(np.asarray(x, self.backend.dtype)), *self._tensors]
+            # The public call checks its arguments for longer than these small graphs run.
             outputs = graph._call_flat(inputs, graph.captured_inputs)
         return _to_numpy(outputs)
 
@@ -84,7 +86,7 @@ class Program:
     def compiler_ir(self, x: np.ndarray, stage: str = "hlo") -> str:
         """What XLA is given for this program, as text."""
         function, arguments = self.export(x)
-        with self._precision():
+        with self._settings():
             return function.experimental_get_compiler_ir(*arguments)(stage=stage)
 
     def _graph(self, x: np.ndarray) -> Any:
@@ -99,15 +101,18 @@ class Program:
             )
         return self._graphs[key]
 
-    def _precision(self) -> contextlib.AbstractContextManager:
-        return _full_float32() if self.backend.dtype == "float32" else contextlib.nullcontext()
+    def _settings(self) -> contextlib.AbstractContextManager:
+        if self.backend.jit_compile or _has_accelerator():
+            return full_float32
+        # Handing an operation to another thread takes longer than most of these run.
+        return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
 
     def _flatten(self, nest: Any) -> tuple:
         """Moves the arrays of `nest` to `_tensors` and returns a hashable plan of the rest."""
         if isinstance(nest, np.ndarray | np.generic | tf.Tensor):
             array = np.asarray(nest)
             dtype = self.backend.dtype if array.dtype.kind == "f" else None
-            self._tensors.append(tf.constant(np.asarray(array, dtype)))
+            self._tensors.append(tf.convert_to_tensor(np.asarray(array, dtype)))
             return ("tensor", None)
         if isinstance(nest, dict):
             return (dict, tuple(self._flatten(item) for item in nest.items()))
@@ -155,8 +160,34 @@ def _trace(function: Callable, layout: tuple, specs: tuple, jit_compile: bool) -
     return _function(function, layout, jit_compile).get_concrete_function(*signature)
 
 
+@functools.cache
+def _has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
+
+
+class _ProcessWide(contextlib.ContextDecorator):
+    """A setting of the whole process, in force while any thread is inside a `with` block."""
+
+    def __init__(self, setting: Callable[[], contextlib.AbstractContextManager]) -> None:
+        self._setting, self._users = setting, 0
+        self._lock, self._undo = threading.Lock(), contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._setting())
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+@_ProcessWide
 @contextlib.contextmanager
-def _full_float32() -> Iterator[None]:
+def full_float32() -> Iterator[None]:
     """Accelerators round the operands of float32 products to 8 or 11 bits unless told not to."""
     enabled = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
@@ -164,3 +195,14 @@ def _full_float32() -> Iterator[None]:
         yield
     finally:
         tf.config.experimental.enable_tensor_float_32_execution(enabled)
+
+
+@_ProcessWide
+def one_blas_thread() -> contextlib.AbstractContextManager:
+    """After each small NumPy product OpenBLAS's threads spin, on the cores TensorFlow needs."""
+    return _blas().limit(limits=1)
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
