@@ -9,6 +9,7 @@ from keras_revopt.acquisition.functions import (
     ThompsonSampling,
     UpperConfidenceBound,
 )
+from keras_revopt.acquisition.hypervolume import LogNoisyExpectedHypervolumeImprovement
 from keras_revopt.acquisition.scorer import Beliefs, Limit, Scorer
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "ExpectedImprovement",
     "Incumbent",
     "Limit",
+    "LogNoisyExpectedHypervolumeImprovement",
     "LogNoisyExpectedImprovement",
     "MonteCarlo",
     "NoisyExpectedImprovement",

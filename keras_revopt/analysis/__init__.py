@@ -4,7 +4,7 @@ Each `plot_*` function returns a Plotly figure, to `.show()` or `.write_html(pat
 TensorFlow load only when a function needs them.
 """
 
-from keras_revopt.analysis.arms import plot_arm_effects
+from keras_revopt.analysis.arms import arm_effects, plot_arm_effects
 from keras_revopt.analysis.diagnostics import at_bounds, cross_validate, importance
 from keras_revopt.analysis.modelled import (
     plot_contour,
@@ -21,6 +21,7 @@ from keras_revopt.analysis.page import report
 from keras_revopt.analysis.schedules import plot_hypergradients, plot_schedule
 
 __all__ = [
+    "arm_effects",
     "at_bounds",
     "cross_validate",
     "importance",

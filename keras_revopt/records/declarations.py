@@ -10,7 +10,7 @@ from keras_revopt.records.parameters import Choice, Parameter, Range, is_number,
 _SHARED_KEYS = {"name", "type", "value_type", "when", "default", "is_fidelity", "target_value"}
 _KEYS = {
     "range": {"bounds", "log_scale", "reverse_log_scale", "step"},
-    "choice": {"values", "is_ordered", "sort_values", "dependents"},
+    "choice": {"values", "is_ordered", "sort_values", "dependents", "control"},
     "fixed": {"value", "dependents"},
 }
 _REQUIRED = {"range": "bounds", "choice": "values", "fixed": "value"}
@@ -58,6 +58,8 @@ def declare(parameter: Parameter) -> dict[str, Any]:
     else:
         result |= {"type": "choice", "values": list(parameter.values)}
         result["is_ordered"] = parameter.ordered
+        if parameter.control is not None:
+            result["control"] = parameter.values[parameter.control]
     if parameter.when:
         result["when"] = {name: list(values) for name, values in parameter.when.items()}
     if parameter.default is not None:
@@ -127,6 +129,8 @@ def _range(name: str, declaration: Mapping[str, Any]) -> Parameter:
     if low >= high:
         fix = "Swap them." if low > high else "For a single value use {'type': 'fixed'}."
         raise ValueError(f"the lower bound must be below the upper. Received: {[*bounds]}. {fix}")
+    if high - low == math.inf:
+        raise ValueError(f"the bounds are too far apart to subtract. Received: {[*bounds]}")
     step = plain(declaration.get("step"))
     if step is not None and not (is_number(step) and 0 < step <= (high - low) * (1 + 1e-9)):
         raise ValueError(f"'step' must be above 0 and at most {high - low}. Received: {step!r}")
@@ -179,7 +183,11 @@ def _choice(name: str, declaration: Mapping[str, Any]) -> Parameter:
     ordered = len(values) <= 2 or (numeric if ordered is None else bool(ordered))
     if ordered and numeric:
         values = tuple(sorted(values))
-    return Choice(name=name, values=values, ordered=ordered)
+    control = plain(declaration.get("control", values[0]))
+    if control not in values:
+        raise ValueError(f"'control' must be one of {list(values)}. Received: {control!r}")
+    position = values.index(control) if "control" in declaration else None
+    return Choice(name=name, values=values, ordered=ordered, control=position)
 
 
 def _check_relations(parameters: list[Parameter]) -> None:

@@ -156,6 +156,7 @@ class Choice(_Declared):
 
     values: tuple[Any, ...]
     ordered: bool = False
+    control: int | None = None  # in an A/B test, the position of the value to compare with
 
     @property
     def kind(self) -> str:

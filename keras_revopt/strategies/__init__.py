@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "Bandit": "bandit",
     "Bayesian": "bayesian",
     "Random": "sampling",
     "Request": "base",

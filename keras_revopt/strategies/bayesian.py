@@ -9,7 +9,8 @@ import numpy as np
 
 from keras_revopt.acquisition import Acquisition, Beliefs, MonteCarlo, Scorer
 from keras_revopt.acquisition.maximize import best_batch, best_point
-from keras_revopt.strategies import fidelity, trust_region
+from keras_revopt.records import Trial
+from keras_revopt.strategies import fidelity, stopping, trust_region, warm_start
 from keras_revopt.strategies.base import Request
 from keras_revopt.strategies.default import default_acquisition, default_trust_region
 from keras_revopt.strategies.domain import SpaceDomain
@@ -129,6 +130,10 @@ class Bayesian:
             return numbers[:0], np.empty((0, 3))
         return numbers, _quantiles(fit, *fit.held_out(), sign_of(request, metric))
 
+    def should_stop(self, request: Request, trial: Trial) -> bool:
+        """Whether the running trial's learning curve is unlikely to end among the best."""
+        return stopping.should_stop(request, trial)
+
     @cached_property
     def _backend(self) -> Backend:
         return Backend.choose(self.jit_compile, self.dtype)
@@ -158,7 +163,7 @@ class Bayesian:
         centre = space.snap(np.full((1, space.width), 0.5))
         if not request.trials and space.feasible(centre)[0]:
             points[0] = centre[0]
-        return fidelity.cheapened(space, points)
+        return warm_start.seeded(request, fidelity.cheapened(space, points))
 
     def _suggest(self, request: Request, chosen: np.ndarray) -> np.ndarray:
         """Extends `chosen` `[k, d]` towards `request.count` points."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_revopt.acquisition import Beliefs, Limit
 from keras_revopt.records import Goals, History, non_dominated
-from keras_revopt.strategies import fidelity
+from keras_revopt.strategies import fidelity, stopping
 from keras_revopt.strategies.base import Request
 from keras_revopt.strategies.default import default_surrogate
 from keras_revopt.surrogates import Backend, Fit, Observations, Surrogate
@@ -29,13 +29,13 @@ def sign_of(history: History, metric: str) -> float:
 
 def observations(history: History, metric: str, sign: float) -> Observations:
     """The finite results for `metric`, times `sign`."""
-    values = history.values(metric)
+    values, errors = stopping.final_values(history, metric)
     told = np.flatnonzero(np.isfinite(values))
     has_gradients = any(metric in trial.gradients for trial in history.trials)
     return Observations(
         points=history.points,
         values=sign * values + 0.0,  # no negative zero, so that f and -f give the same bits
-        errors=history.standard_errors(metric),
+        errors=errors,
         gradients=sign * history.gradients(metric) if has_gradients else None,
         groups=np.unique(history.space.owners, return_inverse=True)[1],
         fidelity=(history.space.fidelity_column or (None,))[0],

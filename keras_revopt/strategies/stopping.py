@@ -1,0 +1,134 @@
+"""Where a learning curve will end, judged by the curves of the completed trials.
+
+The gain still to come after a step is a Bayesian linear function of how far behind a curve is and
+of how fast it is falling. The prior carries the first few trials, and the curves that are far
+worse than any that was allowed to finish.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+
+from keras_revopt.records import History, Objective, Trial
+from keras_revopt.strategies import fidelity
+
+LEAST_CURVES = 2  # completed ones, before any trial is stopped
+LEAST_REPORTS = 2
+MOST_CURVES = 64  # the latest are used
+HOPE = 1.0  # a trial goes on while an end this many deviations better than expected would count
+# The gain's slopes for the distance behind, and for the recent fall continued in log(step).
+SLOPES, SLOPE_DEVIATIONS = np.array([0.2, 0.4]), np.array([0.2, 0.3])
+SCATTER = 0.2  # the prior deviation of the gain, as a share of the usual one
+
+
+def should_stop(history: History, trial: Trial) -> bool:
+    """Whether a feasible completed trial beats even a hopeful end of `trial`, in each objective."""
+    if len(trial.curve) < LEAST_REPORTS or not _at_target(history)[trial.number]:
+        return False  # a cheap trial is run for its own value, not to win
+    hopes = []
+    for objective in history.goals.objectives:
+        mean, deviation = Forecaster(history, objective).forecast([trial], HOPE)[0]
+        hopes.append(mean - deviation)
+    rivals = -history.scores[[rival.number for rival in history.pareto_front()]]
+    return bool((rivals < hopes).all(1).any())
+
+
+def final_values(history: History, metric: str) -> tuple[np.ndarray, np.ndarray]:
+    """The values and standard errors `[n]` of `metric`, as if no trial had been stopped.
+
+    A stopped trial's last report would make its configuration look worse than it is.
+    """
+    values, errors = history.values(metric), history.standard_errors(metric)
+    objective = next((o for o in history.goals.objectives if o.name == metric), None)
+    rows = np.flatnonzero(history.stopped & np.isfinite(values))
+    if objective is None or not len(rows):
+        return values, errors
+    values, errors = values.copy(), errors.copy()
+    ends = Forecaster(history, objective).forecast([history.trials[row] for row in rows])
+    known = np.isfinite(ends).all(1)
+    values[rows[known]], errors[rows[known]] = -objective.sign * ends[known, 0], ends[known, 1]
+    return values, errors
+
+
+class Forecaster:
+    """Forecasts one objective, signed so that lower is better."""
+
+    def __init__(self, history: History, objective: Objective) -> None:
+        self._objective = objective
+        finals = -objective.sign * history.values(objective.name)
+        rows = np.flatnonzero(history.completed & np.isfinite(finals) & _at_target(history))
+        curves = {row: self._curve(history.trials[row]) for row in rows[-MOST_CURVES:]}
+        curves = {row: curve for row, curve in curves.items() if len(curve[0]) >= LEAST_REPORTS}
+        self._curves, self._finals = list(curves.values()), finals[list(curves)]
+
+    def forecast(self, trials: list[Trial], deviations: float = 1.0) -> np.ndarray:
+        """`[n, 2]`: each trial's likely end, and how much better one `deviations` off would be.
+
+        Both are NaN while too few completed curves go beyond the trial's.
+        """
+        ends, by_step = np.full((len(trials), 2), np.nan), defaultdict(dict)  # type: ignore[var-annotated]
+        for position, trial in enumerate(trials):
+            steps, bests = self._curve(trial)
+            if len(steps) >= LEAST_REPORTS:
+                by_step[steps[-1]][position] = steps, bests
+        for step, curves in by_step.items():
+            longer = [i for i, (steps, _) in enumerate(self._curves) if steps[0] < step < steps[-1]]
+            if len(longer) >= LEAST_CURVES:
+                with np.errstate(all="ignore"):
+                    ends[list(curves)] = self._from(step, longer, [*curves.values()], deviations)
+        return ends
+
+    def _from(
+        self, step: float, longer: list[int], curves: list[tuple], deviations: float
+    ) -> np.ndarray:
+        known, finals = [self._curves[i] for i in longer], self._finals[longer]
+        # Time is counted in reports from the first, so that steps may start anywhere.
+        steps = max((curve[0] for curve in known), key=len)
+        elapsed = np.interp(step, steps, np.arange(1, len(steps) + 1))
+        earlier = np.interp(elapsed / 2, np.arange(1, len(steps) + 1), steps)
+        doublings = np.log2(len(steps) / elapsed)
+        seen = np.array([np.interp([earlier, step], *curve) for curve in [*known, *curves]])
+
+        # Gains shrink towards the best end, so they are compared in logarithms from below it.
+        lowest = min(finals.min(), seen[: len(known)].min())
+        room = np.median([bests[0] for _, bests in known]) - lowest
+        room = max(room / 2, 1e-3 * abs(lowest), 1e-12)
+        before, now = np.arcsinh((seen - lowest) / room).T
+        gains = now[: len(known)] - np.arcsinh((finals - lowest) / room)
+        features = np.c_[now, (before - now) * doublings]
+        features -= features[: len(known)].mean(0)
+        mean, deviation = _regress(features[: len(known)], gains, features[len(known) :])
+
+        now = now[len(known) :]
+        likely = now - np.maximum(mean, min(gains.min(), 0.0))
+        hopeful = np.minimum(likely - deviations * deviation, now)
+        likely, hopeful = lowest + room * np.sinh([likely, hopeful])
+        return np.c_[likely, likely - hopeful]
+
+    def _curve(self, trial: Trial) -> tuple[np.ndarray, np.ndarray]:
+        """The steps that report the objective, and its best value up to each."""
+        name, sign = self._objective.name, -self._objective.sign
+        pairs = [(step, sign * metrics[name]) for step, metrics in trial.curve if name in metrics]
+        steps, values = np.array(pairs, float).reshape(-1, 2).T
+        bests = np.fmin.accumulate(np.where(np.isfinite(values), values, np.nan))
+        return steps[np.isfinite(bests)], bests[np.isfinite(bests)]
+
+
+def _regress(
+    features: np.ndarray, gains: np.ndarray, queries: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The predictive mean and deviation of the gain; `features` `[n, 2]` are centred."""
+    count, usual = len(gains), gains.mean()
+    surprises = gains - usual - features @ SLOPES
+    prior_scatter = (SCATTER * np.abs(gains).mean()) ** 2 + 1e-6
+    scatter = prior_scatter
+    for _ in range(3):  # the prior's scatter counts as two more curves
+        covariance = np.linalg.inv(features.T @ features / scatter + np.diag(SLOPE_DEVIATIONS**-2))
+        change = covariance @ features.T @ surprises / scatter
+        scatter = (np.sum((surprises - features @ change) ** 2) + 2 * prior_scatter) / (count + 1)
+    variance = scatter * (1 + 1 / count) + ((queries @ covariance) * queries).sum(1)
+    return usual + queries @ (SLOPES + change), np.sqrt(variance)
+
+
+def _at_target(history: History) -> np.ndarray:
+    return fidelity.is_at_target(history.space, history.points)
