@@ -2,10 +2,11 @@
 
 import logging
 import os
+import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,13 +15,21 @@ from keras_revopt.records import Trial
 from keras_revopt.records.failures import MAX_FAILURES, FailureWatch, worth_retrying
 from keras_revopt.records.prediction import Model
 from keras_revopt.records.settings import check_count
-from keras_revopt.records.trial import COMPLETED, RUNNING
+from keras_revopt.records.trial import RUNNING
 from keras_revopt.study import Study
 
 logger = logging.getLogger(__name__)
 Values = tuple[dict[str, float], dict[str, dict[str, float]]]
 # Each trial as it ends, with a call that returns its result or raises its error.
-Outcomes = Iterator[tuple[Trial, Callable[[], Any]]]
+Outcomes = Generator[tuple[Trial, Callable[[], Any]], None, None]
+_AX_NAMES = {
+    "arms_per_trial": "batch_size",
+    "experiment_name": "directory",
+    "generation_strategy": "strategy",
+    "outcome_constraints": "constraints",
+    "parameter_constraints": "constraints",
+    "random_seed": "seed",
+}
 
 
 def optimize(
@@ -64,10 +73,7 @@ def optimize(
         ...     minimize=True,
         ... )
     """
-    if not callable(evaluation_function):
-        raise TypeError(
-            f"`evaluation_function` must be callable. Received: {evaluation_function!r}"
-        )
+    _check(evaluation_function, minimize, executor, study_arguments)
     if study_arguments.get("objectives") is None:
         study_arguments["objectives"] = {
             objective_name or "objective": "min" if minimize else "max"
@@ -90,7 +96,7 @@ def optimize(
     try:
         _record_all(study, outcomes, watch, total, verbose)
     finally:
-        outcomes.close()  # type: ignore[attr-defined]
+        outcomes.close()
         with suppress(OSError):  # After Ctrl-C, the next run takes up what was under way.
             study.release()
 
@@ -100,6 +106,48 @@ def optimize(
     variances = {name: best.standard_errors.get(name, float("nan")) ** 2 for name in best.metrics}
     covariances = {name: {name: variance} for name, variance in variances.items()}
     return best.parameters, (best.metrics, covariances), study, study.model()
+
+
+@contextmanager
+def search_progress(study: Study, total: int, verbose: int) -> Iterator[Callable[[], None]]:
+    """A bar of the study's finished trials, whoever ran them. Yields a call that updates it."""
+    if not verbose:
+        yield lambda: None
+        return
+
+    def count() -> int:
+        return sum(t.status != RUNNING and t.started is not None for t in study.trials)
+
+    shown, due = count(), 0.0
+    with progress("Searching", total, completed=min(shown, total)) as advance:
+
+        def update(last: bool = False) -> None:
+            nonlocal shown, due
+            start = time.monotonic()
+            if (last or start >= due) and (finished := count()) > shown:
+                best, name = study.best(), study.goals.objectives[0].name
+                for _ in range(finished - shown):
+                    advance(f"best {name} {best.metrics[name]:.5g}" if best else "")
+                # Counting reads every trial, so it gets a twentieth of the time at most.
+                shown, due = finished, start + 20 * (time.monotonic() - start)
+
+        yield update
+        update(last=True)
+
+
+def _check(function: Any, minimize: Any, executor: Any, study_arguments: dict[str, Any]) -> None:
+    if not callable(function):
+        raise TypeError(f"`evaluation_function` must be callable. Received: {function!r}")
+    if minimize not in (None, True, False):
+        raise TypeError(f"`minimize` must be True or False. Received: {minimize!r}")
+    if executor is not None and not isinstance(executor, futures.Executor):
+        raise TypeError(
+            "`executor` must be a concurrent.futures executor, such as ProcessPoolExecutor(4) or "
+            f"a Dask client's get_executor(). Received: {executor!r}"
+        )
+    for theirs, ours in _AX_NAMES.items():
+        if theirs in study_arguments:
+            raise TypeError(f"optimize() has no `{theirs}`. Use `{ours}`.")
 
 
 def _workers(executor: Any) -> int:
@@ -112,7 +160,8 @@ def _workers(executor: Any) -> int:
 
 
 def _in_turn(study: Study, function: Callable[..., Any], total: int, width: int) -> Outcomes:
-    while trials := study.ask(width, total=total):
+    # The rest of an interrupted batch is not topped up, so that later batches are as they would be.
+    while trials := study.ask(width, total=0) or study.ask(width, total=total):
         for trial in trials:
             yield trial, partial(function, dict(trial.parameters))
 
@@ -143,10 +192,8 @@ def _side_by_side(
 def _record_all(
     study: Study, outcomes: Outcomes, watch: FailureWatch, total: int, verbose: int
 ) -> None:
-    done = sum(trial.status != RUNNING and trial.started is not None for trial in study.trials)
-    objective, best = study.goals.objectives[0], study.best()
     last_error: Exception | None = None
-    with progress("Searching", total, verbose, completed=min(done, total)) as advance:
+    with search_progress(study, total, verbose) as show_progress:
         for trial, result in outcomes:
             try:
                 outcome = result()
@@ -162,19 +209,7 @@ def _record_all(
             watch.note(trial)
             if watch.hopeless:
                 break
-            if (
-                verbose
-                and trial.status == COMPLETED
-                and (
-                    best is None
-                    or study.space.fidelity
-                    or objective.sign
-                    * (trial.metrics[objective.name] - best.metrics[objective.name])
-                    > 0
-                )
-            ):
-                best = study.best()
-            advance(f"best {objective.name} {best.metrics[objective.name]:.5g}" if best else "")
+            show_progress()
     if watch.hopeless or (watch.count and not study.history().completed.any()):
         failure = last_error or RuntimeError(f"No trial gave a finite result: {trial}")
         failure.add_note(

@@ -22,6 +22,7 @@ from keras_revopt.strategies.vetting import propose
 
 logger = logging.getLogger(__name__)
 Directory = str | os.PathLike[str]
+MAX_BATCH, MAX_RELATED = 100_000, 20
 
 
 class Study:
@@ -128,6 +129,8 @@ class Study:
         is made once the study has asked for that many, over all the processes that share it.
         """
         count = settings.check_count("count", count, least=0)
+        if count > MAX_BATCH:
+            raise ValueError(f"Ask for at most {MAX_BATCH:,} trials at once. Received: {count}")
         with self._ledger.writing() as ledger:
             numbers = self._custody.reclaim(count)
             wanted = count - len(numbers)
@@ -141,6 +144,7 @@ class Study:
                     ledger.store.append({"trial": number, "parameters": parameters, **start})
                     numbers.append(number)
                 ledger.store.write_state(request.state)
+            self._custody.hold(numbers)
         return [self._snapshot(number) for number in numbers]
 
     def tell(
@@ -190,19 +194,22 @@ class Study:
             return bool(held.curve and self._ability("should_stop")(self._request(), held))
 
     def stop(self, trial: Trial | int, *, extras: Mapping[str, Any] | None = None) -> Trial:
-        """Ends a trial early. Its last report informs the model, but it is never the best."""
-        with self._ledger.writing():
+        """Ends a trial early. Its last report informs the model, but it is never the best.
+
+        If that report was NaN or infinite, the trial fails.
+        """
+        with self._ledger.writing() as ledger:
             held = self._find(trial, RUNNING)
             metrics = held.curve[-1][1] if held.curve else {}
-            self._finish(
-                held, {"status": STOPPED, "metrics": metrics, "extras": dict(extras or {})}
-            )
+            fields = {"status": STOPPED, "metrics": metrics, "extras": dict(extras or {})}
+            self._finish(held, fields | results.failure(metrics, ledger.goals))
         return self._snapshot(held.number)
 
     def release(self, trial: Trial | int | None = None) -> None:
         """Hands back a running or failed trial, for `ask` to return again.
 
-        Without an argument, hands back all running trials that no other live process holds.
+        Without an argument, hands back all running trials that nobody else is at work on: this
+        thread's, and those of threads and processes that have ended.
         """
         with self._ledger.writing() as ledger:
             held = None if trial is None else self._find(trial, RUNNING, FAILED)
@@ -362,6 +369,11 @@ class Study:
 
 
 def _related_results(related: Any, checked: dict[str, Any]) -> list[Any]:
-    related = [related] if isinstance(related, Study | str | os.PathLike) else related
+    related = [related] if isinstance(related, Study | str | os.PathLike) else list(related)
+    if len(related) > MAX_RELATED:
+        raise ValueError(
+            f"A study learns from at most {MAX_RELATED} related ones. Received: {len(related)}. "
+            "Keep the most similar."
+        )
     studies = [s if isinstance(s, Study) else Study.load(s, read_only=True) for s in related]
     return settings.related_results([study.history() for study in studies], checked)

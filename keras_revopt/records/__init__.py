@@ -5,6 +5,7 @@ from keras_revopt.records.history import History
 from keras_revopt.records.parameters import Choice, Parameter, Range
 from keras_revopt.records.pareto import non_dominated
 from keras_revopt.records.space import Space
+from keras_revopt.records.store import StoreError
 from keras_revopt.records.trial import Trial
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Parameter",
     "Range",
     "Space",
+    "StoreError",
     "Trial",
     "non_dominated",
 ]

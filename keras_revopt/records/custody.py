@@ -1,6 +1,7 @@
 """Who runs each trial, and what becomes of the trials of a process that died."""
 
 import logging
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -42,10 +43,22 @@ class Custody:
         return {o: leases.probe(self._directory, o) for o in others if o and self._directory}
 
     def unattended(self) -> list[int]:
-        """The running trials that no other process holds, and that were not lost in a crash."""
+        """The running trials that no other process or thread holds, bar those lost in a crash."""
         fates = self._fates()
-        owners = self._ledger.owners.items()
-        return [n for n, owner in owners if owner and fates.get(owner, leases.GONE) == leases.GONE]
+        threads = self._lease.threads if self._lease else {}
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        return [
+            number
+            for number, owner in self._ledger.owners.items()
+            if owner
+            and fates.get(owner, leases.GONE) == leases.GONE
+            and threads.get(number) not in others
+        ]
+
+    def hold(self, numbers: list[int]) -> None:
+        """Notes that this thread is at work on these trials."""
+        if self._lease:
+            self._lease.threads.update(dict.fromkeys(numbers, threading.current_thread()))
 
     def reclaim(self, count: int) -> list[int]:
         """Takes over up to `count` trials that were released or whose process crashed."""

@@ -11,6 +11,7 @@ import atexit
 import os
 import sqlite3
 import sys
+import threading
 import uuid
 import weakref
 from collections.abc import Collection
@@ -25,6 +26,7 @@ class Lease:
     def __init__(self, directory: Path) -> None:
         self.name, self.process = uuid.uuid4().hex, os.getpid()
         self.path = directory / _FOLDER / self.name
+        self.threads: dict[int, threading.Thread] = {}  # who asked for each trial
         self.path.parent.mkdir(exist_ok=True)
         self.end = weakref.finalize(self, _end, _lock(self.path, "rwc"), self.path, self.process)
         self.end.atexit = False  # type: ignore[misc]
@@ -77,9 +79,8 @@ def _end(connection: sqlite3.Connection, path: Path, process: int) -> None:
 @atexit.register
 def _end_all() -> None:
     # A script that ends in an uncaught exception, Ctrl-C included, has crashed.
-    if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
-        for lease in list(_held.values()):
-            lease.end()
-    else:
-        for lease in list(_held.values()):
-            lease.end.detach()
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    for lease in list(_held.values()):
+        ending = lease.end.detach()  # By now `weakref` may have disabled its finalizers.
+        if ending and not crashed:
+            _end(*ending[2])

@@ -86,14 +86,22 @@ def parse_gradients(
     }
 
 
+def failure(values: Mapping[str, float], goals: Goals) -> dict[str, Any]:
+    """The fields of a failed trial if a required metric is not finite, else none."""
+    for name in goals.required:
+        if not math.isfinite(values.get(name, 0.0)):
+            return {"status": FAILED, "message": f"{name} was {values[name]}"}
+    return {}
+
+
 def parse_result(
     metrics: Any, gradients: Any, parameters: Mapping[str, Any], space: Space, goals: Goals
 ) -> dict[str, Any]:
     """The fields of a finished trial, which has failed if a required metric is not finite."""
     values, errors = parse_metrics(metrics, goals)
     fields: dict[str, Any] = {"status": COMPLETED, "metrics": values}
-    if unusable := [n for n in goals.required if not math.isfinite(values.get(n, 0.0))]:
-        fields |= {"status": FAILED, "message": f"{unusable[0]} was {values[unusable[0]]}"}
+    if failed := failure(values, goals):
+        fields |= failed
     elif missing := [name for name in goals.required if name not in values]:
         raise ValueError(
             f"Missing metrics {missing}: the objectives, constraints and cost need "

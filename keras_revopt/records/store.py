@@ -75,6 +75,7 @@ class Store:
             target or ":memory:", _PATIENCE, isolation_level=None, check_same_thread=False, uri=True
         )
         self._process = os.getpid()
+        self._run("PRAGMA synchronous = EXTRA")  # Else a power cut may undo the last commit.
 
     def _run(self, statement: str, *values: Any) -> list[Any]:
         if self.path and self._process != os.getpid():  # A connection must not cross a fork.

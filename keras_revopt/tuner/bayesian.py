@@ -14,8 +14,7 @@ import numpy as np
 from keras_tuner.engine.trial import Trial as TunerTrial
 from keras_tuner.src.engine import tuner_utils
 
-from keras_revopt.progress import progress
-from keras_revopt.records.trial import RUNNING
+from keras_revopt.loop import search_progress
 from keras_revopt.study import Study
 from keras_revopt.tuner import project, workers
 from keras_revopt.tuner.hyperparameters import HyperParameters
@@ -88,29 +87,15 @@ class BayesianTuner(keras_tuner.Tuner):
             return
         oracle = self.oracle
         oracle.verbose = int(verbose == 2)
-        total = oracle.max_trials or 0
-        shown, bar = self._count_finished(), bool(verbose) and verbose != 2
-        with progress("Searching", total, bar, completed=min(shown, total)) as advance:
-
-            def show_progress() -> None:
-                nonlocal shown
-                finished = self._count_finished() if bar else shown
-                best, name = self.study.best() if finished > shown else None, oracle.objective.name
-                for _ in range(finished - shown):
-                    advance(f"best {name} {best.metrics[name]:.5g}" if best else "")
-                shown = finished
-
-            self._show_progress = show_progress
+        bar = bool(verbose) and verbose != 2
+        with search_progress(self.study, oracle.max_trials or 0, bar) as self._show_progress:
             if workers.is_chief():
-                workers.serve(oracle, show_progress)
+                workers.serve(oracle, self._show_progress)
                 self.save()
             else:
                 super().search(*fit_args, **fit_kwargs)
         if oracle.failure:
             raise RuntimeError(oracle.failure)
-
-    def _count_finished(self) -> int:
-        return sum(t.status != RUNNING and t.started is not None for t in self.study.trials)
 
     def pre_create_trial(self) -> None:
         if self._is_waiting:  # The last answer was to try again.

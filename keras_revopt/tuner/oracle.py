@@ -114,6 +114,8 @@ class BayesianOracle(keras_tuner.Oracle):
                     inherit if self.tune_new_entries else "none",
                     **self._arguments,
                 )
+                notes = [trial.extras.get(project.NOTES, {}) for trial in self._study.trials]
+                self._earlier_ids = {each.get("id") for each in notes}
             return self._study
 
     @property
@@ -298,9 +300,8 @@ class BayesianOracle(keras_tuner.Oracle):
 
     def _new_id(self, trial: Trial) -> str:
         """The trial's number, unless a trial that another oracle made has that id."""
-        taken = {t.extras.get(project.NOTES, {}).get("id") for t in self.study.trials}
         trial_id = str(trial.number).zfill(len(str(self.max_trials)))
-        return f"{trial_id}b" if trial_id in taken else trial_id
+        return f"{trial_id}b" if trial_id in self._earlier_ids else trial_id
 
     def _write_trial(self, trial: TunerTrial, only_if_missing: bool = False) -> None:
         if self._project:
