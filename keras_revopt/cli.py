@@ -67,7 +67,8 @@ def _parser() -> argparse.ArgumentParser:
     compare = command("compare", _compare, "tabulate saved benchmark results")
     compare.add_argument("files", nargs="+")
     for tabulator in (run, compare):
-        tabulator.add_argument("--plot", metavar="FILE.html", help="also plot regret by trial")
+        tabulator.add_argument("--plot", metavar="FILE.html", help="also plot the regret")
+        tabulator.add_argument("--against", choices=["trials", "seconds"], default="trials")
     for slow in (report, run):
         slow.add_argument("-q", "--quiet", action="store_true", help="hide the progress bar")
     return parser
@@ -86,10 +87,11 @@ def _trials(args: argparse.Namespace) -> None:
 
 def _best(args: argparse.Namespace) -> None:
     from keras_revopt.analysis import listing, style
+    from keras_revopt.analysis.view import View
 
-    history = kr.Study.load(args.directory, read_only=True).history()
-    several = len(history.goals.objectives) > 1
-    best = history.pareto_front() if several else history.ranking(1)
+    view = View(kr.Study.load(args.directory, read_only=True))
+    history, several = view.history, len(view.objectives) > 1
+    best = history.pareto_front() if several else list(filter(None, [listing.best(view)]))
     if not best:
         raise ValueError(f"There is no best trial. {listing.why_no_best(history)}")
     if several or args.json:
@@ -153,7 +155,7 @@ def _tabulate(args: argparse.Namespace, get_runs: Any) -> None:
         for line in kr.benchmarks.table(runs).split("\n"):
             _write(_printable(line))
         if args.plot:
-            page.write(kr.benchmarks.plot(runs).to_html())
+            page.write(kr.benchmarks.plot(runs, args.against).to_html())
 
 
 def _method(name: str) -> Any:

@@ -49,8 +49,8 @@ def has_arms(view: View) -> bool:
     """Whether the study is a bandit. A stored one shows it by how often it repeats itself."""
     if view.space.continuous.any() or view.space.size > MOST_ARMS:
         return False
-    if has_control(view.space) or isinstance(view.study.strategy, Bandit):
-        return True
+    if has_control(view.space) or isinstance(view.study._strategy, Bandit):
+        return True  # Asking for `study.strategy` would load TensorFlow for the default one.
     asked = np.array([trial.started is not None for trial in view.history.trials], bool)
     return bool(asked.sum() >= 2 * view.space.size > 2)
 

@@ -2,12 +2,17 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
+from keras_revopt.analysis.arms import has_arms
 from keras_revopt.analysis.diagnostics import at_bounds, cross_validate
+from keras_revopt.analysis.style import show
 from keras_revopt.analysis.view import Source, View
 
 LEAST_TO_JUDGE = 8  # with fewer results, a good rank correlation is too often luck
 WELL, ROUGHLY = 0.7, 0.4  # rank correlations
 LEAST_COVERAGE = 0.8
+CONTENDERS = 256
 
 
 class Finding(NamedTuple):
@@ -21,8 +26,14 @@ class Finding(NamedTuple):
 def findings(study: Source) -> list[Finding]:
     """What a reader should know before trusting the study's best trial and its plots."""
     view = View.of(study)
+    if has_arms(view):
+        detail = "A single result may be lucky, so all results of an arm are pooled."
+        return [
+            Finding("The best arm is the one with the best estimate.", detail, True),
+            *_failures(view),
+        ]
     verdicts = [_judge(view, metric) for metric in view.goal_metrics]
-    return [*verdicts, *_bounds(view), *_failures(view)]
+    return [*verdicts, *_luck(view), *_bounds(view), *_failures(view)]
 
 
 def _judge(view: View, metric: str) -> Finding:
@@ -51,8 +62,25 @@ def _judge(view: View, metric: str) -> Finding:
     return Finding(f"The model predicts {metric} well.", evidence, True)
 
 
+def _luck(view: View) -> list[Finding]:
+    """Whether the best result is better than the model thinks any repeat of it would be."""
+    metric, leaders = view.objectives[0], view.ranking[:CONTENDERS]
+    if len(leaders) < LEAST_TO_JUDGE or view.obstacle(metric):
+        return []
+    quantiles = view.interval(view.history.points[[trial.number for trial in leaders]], metric)
+    sign, best = view.sign(metric), leaders[0]
+    favourite = int(np.argmax(sign * quantiles[1]))
+    if not favourite or sign * best.metrics[metric] <= (sign * quantiles[:, 0]).max():
+        return []
+    detail = (
+        f"The model puts its {metric} at {show(quantiles[1, 0])} without the noise, and prefers "
+        f"trial {leaders[favourite].number}, at {show(quantiles[1, favourite])}."
+    )
+    return [Finding("The best trial may have been lucky.", detail, False)]
+
+
 def _bounds(view: View) -> list[Finding]:
-    if not view.history.ranking(1):
+    if not view.ranking:
         return []
     if sides := at_bounds(view):
         names = ", ".join(f"{name} is at or near its {side} bound" for name, side in sides.items())

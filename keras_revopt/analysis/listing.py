@@ -1,9 +1,12 @@
 """A study as rows and short phrases, for the report and the command line."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
+from keras_revopt.analysis.arms import has_arms
 from keras_revopt.analysis.style import show
+from keras_revopt.analysis.view import View
 from keras_revopt.records import History, Trial
 
 
@@ -35,6 +38,17 @@ def overview(history: History) -> str:
         f"{count:,} trial{'s' * (count != 1)}{f' ({tally})' if count else ''}. "
         f"M{aims[1:]}{', with ' if limits else ''}{' and '.join(limits)}."
     )
+
+
+def best(view: View) -> Trial | None:
+    """The best trial. Among arms, a trial of the best arm, with that arm's estimates as metrics."""
+    if not has_arms(view):
+        return next(iter(view.history.ranking(1)), None)
+    if (pick := view.study.best_predicted()) is None:
+        return None
+    means = {name: mean for name, (mean, _) in pick.metrics.items()}
+    errors = {name: error for name, (_, error) in pick.metrics.items()}
+    return replace(view.study.trials[pick.number], metrics=means, standard_errors=errors)
 
 
 def result(trial: Trial) -> str:

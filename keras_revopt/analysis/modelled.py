@@ -21,23 +21,25 @@ class _Section:
     """A grid over some parameters, through the best trial in which all of them are active."""
 
     def __init__(self, view: View, metric: str, names: list[str], points: int) -> None:
-        history, space = view.history, view.space
+        space = view.space
         self.results = view.history.values(metric)
         told = np.flatnonzero(np.isfinite(self.results))
         by_result = told[np.argsort(-view.sign(metric) * self.results[told], kind="stable")]
-        ranked = [*history.ranking(), *view.trials(by_result)]
+        ranked = [*view.ranking, *view.trials(by_result)]
         self.anchor: Trial | None = next(
-            (t for t in ranked if space.active_parameters(t.parameters).keys() >= set(names)), None
+            (t for t in ranked if view.active[t.number].keys() >= set(names)), None
         )
         if self.anchor is None:
             return
         # A branch that the grid turns on takes its values from the best trial that had them.
-        held = {k: v for trial in [*ranked[::-1], self.anchor] for k, v in trial.parameters.items()}
-        active = space.active_parameters(self.anchor.parameters)
+        held: dict[str, Any] = {}
+        for trial in [*ranked[::-1], self.anchor]:
+            held |= trial.parameters
+        active = view.active[self.anchor.number]
         self.trials = [
             trial
             for trial in view.trials(told)
-            if all(space.active_parameters(trial.parameters).get(n) is active[n] for n in names)
+            if all(view.active[trial.number].get(n) is active[n] for n in names)
         ]
         self.results = self.results[[trial.number for trial in self.trials]]
         self.axes = [Axis([active[name]], self.trials) for name in names]

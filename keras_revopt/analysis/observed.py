@@ -28,7 +28,7 @@ def plot_progress(study: Source, metric: str | None = None) -> Figure:
     if not (np.isfinite(values) | history.failed).any():
         return style.blank(title, NO_RESULT)
     counts = np.zeros(len(values), bool)
-    counts[[trial.number for trial in history.ranking()]] = True
+    counts[[trial.number for trial in view.ranking]] = True
     best = sign * np.fmax.accumulate(np.where(counts, sign * values, np.nan))
     line = {"shape": "hv", "color": style.ORANGE, "width": 2.5}
     traces = [{"type": "scatter", "name": "best so far", "y": best, "mode": "lines", "line": line}]
@@ -70,7 +70,7 @@ def plot_pareto_front(study: Source, x: str | None = None, y: str | None = None)
     if not shown.any():
         return style.blank(title, NO_RESULT)
     front, feasible = np.zeros((2, len(shown)), bool)
-    feasible[[trial.number for trial in history.ranking()]] = True
+    feasible[[trial.number for trial in view.ranking]] = True
     if {x, y} <= set(view.objectives):
         front[[trial.number for trial in history.pareto_front()]] = True
     else:
@@ -144,6 +144,9 @@ def _numeric(
     places = np.log10(values) if log else values
     known = np.unique([*places[np.isfinite(places)], *(np.log10(bounds) if log else bounds)])
     ticks = known if len(known) < 3 else np.linspace(known[0], known[-1], 5)
+    if log and len(known) > 2 and np.ptp(known) >= 2:
+        decades = np.arange(np.ceil(known[0] - 1e-9), known[-1] + 1e-9)
+        ticks = decades[:: -(-len(decades) // 7)]
     labels = 10**ticks if log else ticks
     if np.isfinite(values).any() and (np.nan_to_num([*values, *bounds]) % 1 == 0).all():
         labels = np.unique(labels.round())

@@ -107,16 +107,17 @@ def _layout(view: View) -> list[list[Card]]:
 
 
 def _best(view: View) -> str:
-    ranked, objectives = view.history.ranking(1), view.goals.objectives
-    if not ranked:
+    best, objectives = listing.best(view), view.goals.objectives
+    if best is None:
         reason = listing.why_no_best(view.history)
         return f'<section id="best"><h2>No best trial</h2><p>{reason}</p></section>'
-    (best,) = ranked
     values = "".join(
         f'<div><dt>{_quote(name)}</dt><dd title="{_quote(value)}">{_quote(show(value))}</dd></div>'
         for name, value in best.parameters.items()
     )
-    note = f"Trial {best.number}."
+    note = (
+        "Estimated from all of this arm's results." if has_arms(view) else f"Trial {best.number}."
+    )
     if len(objectives) > 1:
         front = len(view.history.pareto_front())
         note += f" It is the best in {objectives[0].name}, of {front} on the Pareto front."

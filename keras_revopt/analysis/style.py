@@ -15,7 +15,7 @@ BLUE, ORANGE, GREEN, _, _, RED, _ = COLOURS
 GREY = "#9aa3ad"
 LEGEND_BELOW = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"}
 _GRID = {"gridcolor": "#e9ecef", "zerolinecolor": "#d0d5db", "automargin": True}
-_AXIS = {**_GRID, "exponentformat": "e", "title": {"standoff": 10}}
+_AXIS = {**_GRID, "exponentformat": "e", "minorloglabels": "complete", "title": {"standoff": 10}}
 _TEMPLATE = {
     "layout": {
         "font": {"family": "system-ui, sans-serif", "size": 13, "color": "#1f2933"},

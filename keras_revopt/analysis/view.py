@@ -58,6 +58,16 @@ class View:
     def trials(self, numbers: np.ndarray) -> list[Trial]:
         return [self.history.trials[number] for number in numbers.tolist()]
 
+    @cached_property
+    def ranking(self) -> list[Trial]:
+        """The trials that can be the best, best first."""
+        return self.history.ranking()
+
+    @cached_property
+    def active(self) -> list[dict[str, Any]]:
+        """By trial, the declaration in force for each active parameter."""
+        return [self.space.active_parameters(trial.parameters) for trial in self.history.trials]
+
     def obstacle(self, metric: str) -> str | None:
         """Why a model of the metric would say nothing; None if it can be fitted."""
         values = self.history.values(metric)

@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 
 from keras_revopt.records import Choice, History, Space
 
@@ -127,7 +126,8 @@ class Belief:
         self._centre = precisions @ self._means * self._centre_variance
         misfit = (precisions * (self._means - self._centre[:, None]) ** 2).sum(1)
         evidence = np.log(precisions[:, known]).sum(1) + np.log(self._centre_variance) - misfit
-        self._chances = softmax(evidence / 2 + np.log(SPREADS / (1 + SPREADS**2)))
+        odds = np.exp((evidence - evidence.max()) / 2) * SPREADS / (1 + SPREADS**2)
+        self._chances = odds / odds.sum()
         self._trust = precisions * SPREADS[:, None] ** 2  # in an arm's own mean
         self._variances = 1 / (1 / self._noise + SPREADS[:, None] ** -2)
 

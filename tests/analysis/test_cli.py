@@ -36,6 +36,33 @@ def test_trials_and_best_of_a_running_study(command):
     assert [line.split()[0] for line in command("trials runs --top 1")[2:]] == [str(best.number)]
 
 
+def test_a_study_is_read_while_it_is_making_a_suggestion(command):
+    seen = []
+
+    def strategy(request):
+        seen.extend(command("trials runs"))
+        return [{"x1": 0.5}]
+
+    study = kr.Study(floats([(0, 1)]), {"loss": "min"}, directory="runs", strategy=strategy)
+    study.attach({"x1": 0.25}, {"loss": 2.0})
+    study.ask()
+    assert seen[2].split() == ["0", "completed", "2", "0.25"]
+
+
+def test_a_tuners_project_is_taken_as_it_is(command, tmp_path):
+    class Tuner(kr.BayesianTuner):
+        def run_trial(self, trial):
+            return {"val_loss": trial.hyperparameters.Float("rate", 0.0, 1.0) ** 2}
+
+    tuner = Tuner(objective="val_loss", max_trials=3, directory="runs", project_name="a", seed=0)
+    tuner.search()
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    (best,) = command("best runs/a --json")[-1:]
+    assert json.loads(best)["parameters"] == tuner.get_best_hyperparameters()[0].values
+    assert command("report runs/a -q") == ["Wrote report.html"]
+    assert before == {path: path.read_bytes() for path in before}
+
+
 def test_best_lists_the_front_of_several_objectives(command):
     study = kr.Study(floats([(0, 1)]), {"a": "min", "b": "min"}, directory="runs", metrics=["c"])
     for x, a, b in [(0.0, 1, 2), (0.5, 3, 3), (1.0, 2, 1)]:

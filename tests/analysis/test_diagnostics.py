@@ -38,13 +38,23 @@ def test_noise_is_predicted_poorly():
     assert "The model predicts loss poorly." in headlines(study)
 
 
+def test_a_lucky_best_is_called_out():
+    study = kr.Study(floats([(0, 1)]), {"loss": "min"})
+    noise = np.random.default_rng(0).normal(0, 0.1, 40)
+    study.attach([{"x1": i / 39, "loss": i / 39 + noise[i]} for i in range(40)])
+    study.attach({"x1": 0.3}, {"loss": -0.2})
+    assert "The best trial may have been lucky." in headlines(study)
+    assert "The best trial may have been lucky." not in headlines(studies.plane())
+
+
 def test_a_few_results_are_not_judged():
     assert "The model of loss cannot be judged." in headlines(studies.plane(5))
 
 
 def test_narrow_intervals_are_called_out():
     class TooSure(kr.strategies.Sobol):
-        predict = None
+        def predict(self, request, points):
+            return {"loss": (points[:, 0], np.full(len(points), 0.01))}
 
         def cross_validate(self, request, metric):
             values = request.values(metric)

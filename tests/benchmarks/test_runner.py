@@ -182,3 +182,12 @@ def test_table_plot_and_trials_to_a_target():
     band, line = benchmarks.plot(runs).data
     assert (line.name, list(line.y), band.x) == ("&lt;b&gt;", [math.inf, 4, 2], (2, 3, 3, 2))
     assert [benchmarks.trials_to_reach(runs, regret) for regret in (4, 2, 1)] == [2, 3, None]
+
+
+def test_regret_against_time():
+    timed = kr.benchmarks.Run("p", "m", 0, 3, 1, [[1, 5.0], [3, 2.0]], [1.0, 2.0, 10.0])
+    line = kr.benchmarks.plot([timed], against="seconds").data[1]
+    assert np.interp([1.5, 9.0, 10.0], line.x, line.y).tolist() == [5.0, 5.0, 2.0]
+    assert np.isinf(line.y[line.x < 1]).all()
+    with pytest.raises(ValueError, match="timed=True"):
+        kr.benchmarks.plot([kr.benchmarks.Run("p", "m", 0, 3)], against="seconds")
