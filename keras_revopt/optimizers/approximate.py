@@ -13,9 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_revopt.arithmetic import floating
+from keras_revopt.arithmetic.sparse import Inputs, moves_on
 from keras_revopt.optimizers.errors import IrreversibleError, WrongGradientError
 from keras_revopt.optimizers.exact import AVERAGE, AVERAGE_RULE, Replay
-from keras_revopt.optimizers.gradients import Inputs, moves_on
 from keras_revopt.optimizers.journal import Entry, as_dtype, fingerprint
 from keras_revopt.rules import GRADIENT, STEP, WEIGHT
 

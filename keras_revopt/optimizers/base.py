@@ -9,9 +9,9 @@ import keras
 import tensorflow as tf
 
 from keras_revopt.arithmetic import floating
+from keras_revopt.arithmetic.sparse import inputs_of, moves_on
 from keras_revopt.optimizers import undo
 from keras_revopt.optimizers.exact import AVERAGE, AVERAGE_LEDGER
-from keras_revopt.optimizers.gradients import inputs_of, moves_on
 from keras_revopt.optimizers.journal import Journal, as_dtype
 from keras_revopt.optimizers.ledger import Ledger, ledger_of
 from keras_revopt.optimizers.record import Account, Contents, Record, check_memory, open_account

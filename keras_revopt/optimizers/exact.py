@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_revopt.arithmetic.sparse import Inputs
 from keras_revopt.optimizers import ledger
 from keras_revopt.optimizers.errors import IrreversibleError, WrongGradientError
-from keras_revopt.optimizers.gradients import Inputs
 from keras_revopt.optimizers.journal import Entry
 from keras_revopt.optimizers.ledger import Book, Ledger
 from keras_revopt.optimizers.record import Account

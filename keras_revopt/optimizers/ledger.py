@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from keras_revopt.arithmetic import adaptive, fixed, floating
 from keras_revopt.arithmetic.adaptive import Register, Stack, read_row, write_row
-from keras_revopt.optimizers.gradients import Inputs, moves_on
+from keras_revopt.arithmetic.sparse import Inputs, moves_on
 from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Add, Move, Rule, Scale, Slot, Values
 
 # Variables or tensors by name: "head", "log", "stack", "kept", "<register>_origin" and limbs.

@@ -14,10 +14,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_revopt.arithmetic.sparse import Inputs
 from keras_revopt.optimizers import exact
 from keras_revopt.optimizers.approximate import ADVICE, Approximate, State
 from keras_revopt.optimizers.errors import IrreversibleError, WrongGradientError
-from keras_revopt.optimizers.gradients import Inputs
 from keras_revopt.rules import WEIGHT, Overwrite
 
 
