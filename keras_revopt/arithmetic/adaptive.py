@@ -1,7 +1,10 @@
 """Fixed-point registers whose scale follows their values, for runs of unknown length and range.
 
-A register gives up low bytes when, and only when, the next addition needs the room. In a steady
-run that happens at the rate of its decay; a spike costs a few bytes at once.
+A register gives up low bytes when, and only when, the coming step needs the room. In a steady run
+that happens at the rate of its decay; a spike costs a few bytes at once.
+
+One register holds several tensors, its *members*, as `[rows, LANES]` integers with a scale for
+each member. A step may move only some of them.
 """
 
 from typing import Any, NamedTuple
@@ -10,111 +13,149 @@ import tensorflow as tf
 
 from keras_revopt.arithmetic import fixed
 
+# XLA on a CPU fuses and vectorizes a reduction over this many elements, and none over more.
+LANES = 32
 # Below this a decay counts as total; a scale of zero could not be divided by.
 SMALLEST_FACTOR = 2.0**-40
-# The least and the greatest unconditional scale of a register in the weight's own units.
+# The finest useful and the coarsest safe scale of a register in the weight's own units.
 WEIGHT_QUANTA = (2.0**-80, 2.0**-28)
+
+Quanta = tuple[Any, Any]
+
+
+class Members(NamedTuple):
+    """Which members move `[members]`; each row's member, and its lanes in use `[rows]`.
+
+    The last two are `None` for a single member that fills its rows.
+    """
+
+    moving: tf.Tensor
+    owner: tf.Tensor | None = None
+    filled: tf.Tensor | None = None
+
+    def spread(self, numbers: tf.Tensor) -> tf.Tensor:
+        """A number per member, in a shape that broadcasts over their elements."""
+        return numbers[0] if self.owner is None else tf.gather(numbers, self.owner)[:, None]
+
+    def select(self, moved: tf.Tensor, still: Any) -> tf.Tensor:
+        """`moved` at the elements that move, and `still` elsewhere."""
+        if self.filled is None:
+            return moved
+        live = self.spread(self.moving) & (tf.range(LANES) < self.filled[:, None])
+        return tf.where(live, moved, still)
 
 
 class Register(NamedTuple):
-    """Integers, their scale, and a bound on the top limb that is zero only if they all are."""
+    """Integers `[rows, LANES]`, and their scales `[members]`."""
 
     limbs: fixed.Limbs
-    scale: tf.Tensor
-    bound: tf.Tensor
+    scales: tf.Tensor
 
-    def value(self, dtype: Any) -> tf.Tensor:
-        return fixed.decode(self.limbs, self.scale, dtype)
+    def value(self, members: Members, dtype: Any) -> tf.Tensor:
+        return fixed.decode(self.limbs, members.spread(self.scales), dtype)
+
+    def plus(self, increment: tf.Tensor, members: Members, sign: int = 1) -> "Register":
+        change = fixed.encode(increment, members.spread(self.scales), len(self.limbs) > 1)
+        pairs = zip(self.limbs, change, strict=True)
+        return self._replace(limbs=tuple(limb + sign * part for limb, part in pairs))
+
+    def finest(self, members: Members) -> tf.Tensor:
+        """The smallest scale among the members that move."""
+        return tf.reduce_min(tf.where(members.moving, tf.abs(self.scales), number("inf")))
 
 
 class Stack(NamedTuple):
-    """A ring of byte tensors, `[rows, ...]`, and how many were ever pushed."""
+    """A ring of byte tensors, `[depth, rows, LANES]`, and how many were ever pushed."""
 
     ring: tf.Tensor
     position: tf.Tensor
 
 
-def encode(value: tf.Tensor, quanta: tuple[Any, Any], wide: bool) -> Register:
-    """A register holding `value`. `quanta` is its finest useful and its coarsest safe scale."""
-    sizes = tf.abs(tf.cast(value, tf.float64))
-    scale = _fitting_scale(sizes, quanta, wide)
-    largest = tf.reduce_max(sizes)
-    bound = largest / (scale * _unit(wide)) + tf.sign(largest)
-    return Register(fixed.encode(value, scale, wide), scale, bound)
+class Demand(NamedTuple):
+    """The finest scale that holds some values, and the coarsest that does them no harm."""
+
+    finest: tf.Tensor
+    coarsest: tf.Tensor
+
+    @classmethod
+    def of(cls, sizes: tf.Tensor, quanta: Quanta, wide: bool) -> "Demand":
+        infinity = tf.constant(float("inf"), sizes.dtype)
+        largest = tf.reduce_max(tf.where(sizes < infinity, sizes, infinity))
+        smallest = tf.reduce_min(tf.where(sizes > 0, sizes, infinity))
+        largest, smallest = tf.cast(largest, tf.float64), tf.cast(smallest, tf.float64)
+        return cls(
+            tf.maximum(largest / capacity(wide), quanta[0] / 256),
+            tf.maximum(tf.minimum(smallest, largest) * 2.0**-16, quanta[1]),
+        )
+
+    def possible(self) -> tf.Tensor:
+        return self.finest * 4 < self.coarsest
+
+    def fresh_scale(self) -> tf.Tensor:
+        """A power of two that leaves the values some room to grow."""
+        bits = tf.bitcast(tf.minimum(self.finest * 512, self.coarsest), tf.int64)
+        return tf.bitcast(tf.bitwise.bitwise_and(bits, -(2**52)), tf.float64)
 
 
-def decay(register: Register, factor: Any) -> Register:
+def capacity(wide: bool) -> float:
+    """The largest integer to plan for: a quarter of what is exact, as plans are in float32."""
+    return fixed.LIMIT / 2 * (fixed.LIMB if wide else 1.0)
+
+
+def safe_factor(factor: Any) -> tf.Tensor:
     factor = tf.convert_to_tensor(factor, tf.float64)
-    factor = tf.where(tf.abs(factor) < SMALLEST_FACTOR, _number(SMALLEST_FACTOR), factor)
-    return register._replace(scale=register.scale * factor)
+    return tf.where(tf.abs(factor) < SMALLEST_FACTOR, number(SMALLEST_FACTOR), factor)
 
 
-def add(
-    register: Register, increment: tf.Tensor, stack: Stack, quanta: tuple[Any, Any], carry: Any
-) -> tuple[Register, Stack]:
-    """Makes room, then adds. The sum is exact if the new bound is under `fixed.LIMIT`.
+def bytes_to_push(register: Register, members: Members, scale: tf.Tensor) -> tf.Tensor:
+    """How many bytes each member must give up to be no finer than `scale`: `[members]`.
 
-    Where room could only be made by rounding some values away, none is made: the integers then
-    overflow into plain floats, so training stays right. `carry` must hold every so often, as
-    `fixed.ADDITIONS_PER_CARRY` says.
+    Members within a byte of the finest go with it, so that they share the stack's rows.
     """
-    wide = len(register.limbs) > 1
-    largest = tf.cast(tf.reduce_max(tf.abs(increment)), tf.float64)
-
-    def need(register: Register) -> tf.Tensor:
-        return register.bound + largest / (tf.abs(register.scale) * _unit(wide)) + tf.sign(largest)
-
-    def too_fine(register: Register) -> tf.Tensor:
-        return tf.abs(register.scale) * 256 < quanta[0]
-
-    def pressed(register: Register) -> tf.Tensor:
-        return (need(register) > fixed.LIMIT / 2) | too_fine(register)
-
-    def tidy(again: tf.Tensor, register: Register, stack: Stack) -> tuple[Any, ...]:
-        limbs, scale, bound = register
-        sizes = tf.abs(register.value(tf.float64)) + tf.abs(tf.cast(increment, tf.float64))
-        empty = tf.equal(bound, 0)
-        register = Register(
-            limbs,
-            tf.where(empty, _fitting_scale(sizes, quanta, wide), scale),
-            tf.minimum(bound, tf.reduce_max(tf.abs(limbs[0])) + fixed.ADDITIONS_PER_CARRY),
-        )
-        due = (need(register) > fixed.LIMIT / 32) | too_fine(register)
-        due &= ~empty & (tf.abs(scale) * 256 <= _coarsest_scale(sizes, quanta))
-        limbs, byte = fixed.push_byte(limbs, due)
-        register = Register(
-            limbs,
-            tf.where(due, register.scale * 256, register.scale),
-            tf.where(due, register.bound / 256 + 1, register.bound),
-        )
-        # The row at the position is free, so writing it without advancing does no harm.
-        ring = write_row(stack.ring, stack.position, byte)
-        stack = Stack(ring, stack.position + tf.cast(due, tf.float64))
-        return due & pressed(register), register, stack
-
-    fresh = tf.equal(register.bound, 0) & (largest > 0)
-    wanted = pressed(register) | fresh | (carry if wide else False)
-    # A loop and not a branch, because XLA updates a loop's buffers in place.
-    _, register, stack = tf.while_loop(
-        lambda again, *_: again, tidy, (wanted & tf.math.is_finite(need(register)), register, stack)
-    )
-    change = fixed.encode(increment, register.scale, wide)
-    limbs = tuple(limb + part for limb, part in zip(register.limbs, change, strict=True))
-    return Register(limbs, register.scale, need(register)), stack
+    finest = register.finest(members)
+    lead = tf.floor(_log256(tf.abs(register.scales) / finest) + 1e-9)
+    count = tf.maximum(tf.math.ceil(_log256(scale / finest)) - lead, 0)
+    return tf.where(members.moving, count, number(0))
 
 
-def subtract(
-    register: Register, increment: tf.Tensor, stack: Stack, position: tf.Tensor
+def bytes_between(earlier: tf.Tensor, later: tf.Tensor) -> tf.Tensor:
+    """How many pushes lie between two scales."""
+    return tf.math.rint(_log256(tf.abs(later / earlier)))
+
+
+def coarsened(scales: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    """`scales * 256**counts`, exactly."""
+    return scales * tf.bitcast((tf.cast(counts, tf.int64) * 8 + 1023) * 2**52, tf.float64)
+
+
+def push(
+    register: Register, counts: tf.Tensor, stack: Stack, members: Members
 ) -> tuple[Register, Stack]:
-    """Undoes the `add` that found the stack at `position`, all but its scale and bound."""
-    change = fixed.encode(increment, register.scale, wide=len(register.limbs) > 1)
-    limbs = tuple(limb - part for limb, part in zip(register.limbs, change, strict=True))
+    """Moves `counts` low bytes of each member on to the stack."""
 
-    def pop(top: tf.Tensor, limbs: fixed.Limbs) -> tuple[Any, ...]:
-        return top - 1, fixed.pop_byte(limbs, tf.constant(True), read_row(stack.ring, top - 1))
+    def push_one(done: tf.Tensor, limbs: fixed.Limbs, ring: tf.Tensor) -> tuple[Any, ...]:
+        limbs, byte = fixed.push_byte(limbs, members.spread(done < counts))
+        return done + 1, limbs, write_row(ring, stack.position + done, byte)
 
-    _, limbs = tf.while_loop(lambda top, _: top > position, pop, (stack.position, limbs))
-    return register._replace(limbs=fixed.carry(limbs)), Stack(stack.ring, position)
+    most = tf.reduce_max(counts)
+    start = (number(0), fixed.carry(register.limbs), stack.ring)
+    _, limbs, ring = tf.while_loop(lambda done, *_: done < most, push_one, start)
+    return Register(limbs, coarsened(register.scales, counts)), Stack(ring, stack.position + most)
+
+
+def pop(
+    limbs: fixed.Limbs, counts: tf.Tensor, stack: Stack, members: Members
+) -> tuple[fixed.Limbs, Stack]:
+    """Undoes `push` on the integers."""
+    most = tf.reduce_max(counts)
+    bottom = stack.position - most
+
+    def pop_one(left: tf.Tensor, limbs: fixed.Limbs) -> tuple[Any, ...]:
+        byte = read_row(stack.ring, bottom + left - 1)
+        return left - 1, fixed.pop_byte(limbs, members.spread(left <= counts), byte)
+
+    _, limbs = tf.while_loop(lambda left, _: left > 0, pop_one, (most, fixed.carry(limbs)))
+    return limbs, Stack(stack.ring, bottom)
 
 
 def read_row(ring: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
@@ -126,26 +167,13 @@ def write_row(ring: tf.Tensor, position: tf.Tensor, row: tf.Tensor) -> tf.Tensor
     return tf.tensor_scatter_nd_update(ring, [[_row(ring, position)]], row[None])
 
 
+def number(value: float | str) -> tf.Tensor:
+    return tf.constant(float(value), tf.float64)
+
+
 def _row(ring: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
     return tf.cast(position, tf.int64) % ring.shape[0]
 
 
-def _fitting_scale(sizes: tf.Tensor, quanta: tuple[Any, Any], wide: bool) -> tf.Tensor:
-    """A power of two that leaves the values 2**15 of headroom."""
-    largest = tf.reduce_max(tf.where(tf.math.is_finite(sizes), sizes, _number(0)))
-    scale = tf.maximum(largest * (2.0**-37 / _unit(wide)), quanta[0])
-    scale = tf.minimum(scale, _coarsest_scale(sizes, quanta))
-    return tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(scale, tf.int64), -(2**52)), tf.float64)
-
-
-def _coarsest_scale(sizes: tf.Tensor, quanta: tuple[Any, Any]) -> tf.Tensor:
-    smallest = tf.reduce_min(tf.where(sizes > 0, sizes, _number(float("inf"))))
-    return tf.maximum(smallest / 16, quanta[1])
-
-
-def _unit(wide: bool) -> float:
-    return fixed.LIMB if wide else 1.0
-
-
-def _number(value: float) -> tf.Tensor:
-    return tf.constant(value, tf.float64)
+def _log256(value: tf.Tensor) -> tf.Tensor:
+    return tf.math.log(value) / tf.math.log(number(256))

@@ -25,13 +25,19 @@ def inputs_of(gradient: Any, variable: Any, rule: Rule, scalars: Values) -> Inpu
         return tf.math.unsorted_segment_sum(slices, gradient.indices, variable.shape[0])
 
     inputs = {GRADIENT: tf.ensure_shape(total(gradient.values), variable.shape)}
-    for index, move in enumerate(rule.slot_moves):
-        alone = GRADIENT in move.reads and not set(move.reads) & set(rule.registers)
-        if isinstance(move, Add) and alone:
-            at_zero = move({**scalars, GRADIENT: tf.zeros([], variable.dtype)})
-            term = total(move({**scalars, GRADIENT: gradient.values}) - at_zero) + at_zero
-            inputs[f"term_{index}"] = tf.ensure_shape(term, variable.shape)
+    at_zero = terms_of(tf.zeros([], variable.dtype), rule, scalars)
+    for name, term in terms_of(gradient.values, rule, scalars).items():
+        inputs[name] = tf.ensure_shape(total(term - at_zero[name]) + at_zero[name], variable.shape)
     return inputs
+
+
+def terms_of(gradient: tf.Tensor, rule: Rule, scalars: Values) -> Inputs:
+    """The slot increments that read nothing but this dense gradient and the scalars."""
+    return {
+        f"term_{index}": move({**scalars, GRADIENT: gradient})
+        for index, move in enumerate(rule.slot_moves)
+        if isinstance(move, Add) and set(move.reads) & {GRADIENT, *rule.registers} == {GRADIENT}
+    }
 
 
 def moves_on(rule: Rule, inputs: Inputs) -> list[Move]:

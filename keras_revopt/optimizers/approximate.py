@@ -15,8 +15,9 @@ import tensorflow as tf
 from keras_revopt.arithmetic import floating
 from keras_revopt.arithmetic.sparse import Inputs, moves_on
 from keras_revopt.optimizers.errors import IrreversibleError, WrongGradientError
-from keras_revopt.optimizers.exact import AVERAGE, AVERAGE_RULE, Replay
-from keras_revopt.optimizers.journal import Entry, as_dtype, fingerprint
+from keras_revopt.optimizers.account import AVERAGE, AVERAGE_RULE
+from keras_revopt.optimizers.exact import Replay
+from keras_revopt.optimizers.journal import Entry, as_dtype
 from keras_revopt.rules import GRADIENT, STEP, WEIGHT
 
 # The largest estimated errors, as shares of the largest weight and of a slot's largest value. They
@@ -50,8 +51,13 @@ class Approximate:
         self.state = (main, main if gaps is None else tf.nest.map_structure(tf.add, main, gaps))
         self._random = np.random.default_rng(int(optimizer.iterations))
 
-    def weights(self) -> dict[int, tf.Tensor]:
-        return {index: named[WEIGHT] for index, named in self.state[0].items()}
+    def show_weights(self) -> None:
+        """Gives the model's variables the weights reached so far."""
+        self._show({index: named[WEIGHT] for index, named in self.state[0].items()})
+
+    def _show(self, weights: Mapping[int, tf.Tensor]) -> None:
+        for index, weight in weights.items():
+            self._variables[index][WEIGHT].assign(weight)
 
     def gaps(self) -> State:
         return tf.nest.map_structure(tf.subtract, self.state[1], self.state[0])
@@ -130,12 +136,19 @@ class Approximate:
                 for i, rule in rules.items()
             }
 
+        def inputs_at(weights: Mapping[int, tf.Tensor]) -> Mapping[int, Inputs]:
+            self._show(weights)
+            inputs = replay()
+            if not inputs.keys() >= rules.keys():
+                raise WrongGradientError
+            return inputs
+
         if self._optimizer.rule.explicit:
             weights.update(earlier({}))
         else:
             start = {index: weights[index] for index in entry.moved}
-            weights.update(_solve(lambda guess: earlier(replay({**weights, **guess})), start))
-        inputs = replay(weights)
+            weights.update(_solve(lambda guess: earlier(inputs_at({**weights, **guess})), start))
+        inputs = inputs_at(weights)
         before = dict(after)
         for index, rule in rules.items():
             moves = moves_on(rule, inputs[index])[: len(rule.slot_moves)]
@@ -145,7 +158,8 @@ class Approximate:
                 if slot.wide and tf.reduce_all(after[index][slot.name] >= 0):
                     now[slot.name] = tf.maximum(now[slot.name], 0)
             before[index] = {name: now[name] for name in after[index]}
-        return before, fingerprint([inputs[index][GRADIENT] for index in entry.moved]).numpy()
+        gradients = {index: inputs[index][GRADIENT] for index in entry.moved}
+        return before, self._optimizer._kept.journal.fingerprint(gradients).numpy()
 
 
 def _solve(

@@ -1,5 +1,7 @@
 """The Keras optimizer that runs a rule, and keeps what undoing it takes."""
 
+import functools
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -9,13 +11,16 @@ import keras
 import tensorflow as tf
 
 from keras_revopt.arithmetic import floating
-from keras_revopt.arithmetic.sparse import inputs_of, moves_on
+from keras_revopt.arithmetic.sparse import Inputs, inputs_of, moves_on, terms_of
 from keras_revopt.optimizers import undo
-from keras_revopt.optimizers.exact import AVERAGE, AVERAGE_LEDGER
+from keras_revopt.optimizers.account import AVERAGE, AVERAGE_LEDGER, Account, beside, check_memory
 from keras_revopt.optimizers.journal import Journal, as_dtype
-from keras_revopt.optimizers.ledger import Ledger, ledger_of
-from keras_revopt.optimizers.record import Account, Contents, Record, check_memory, open_account
+from keras_revopt.optimizers.ledger import ledger_of
+from keras_revopt.optimizers.record import Contents, Record
+from keras_revopt.optimizers.sheets import Sheet, sheets_of
 from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Add, Rule
+
+_Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 
 class RuleOptimizer(keras.optimizers.Optimizer):
@@ -111,13 +116,13 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         names = dict.fromkeys(["learning_rate", *self.rule.hyperparameters, "weight_decay"])
         strategy = self._distribution_strategy
         with tf.init_scope(), nullcontext() if tf.distribute.has_strategy() else strategy.scope():
-            self._kept.journal = Journal(list(names), len(variables), self.history)
             try:
-                if self.history:
-                    self._open_accounts(variables, self.history)
+                self._open_accounts(variables, (STEP, *names))
             except ValueError:
                 self.built = False
                 raise
+            sizes = [math.prod(variable.shape) for variable in variables]
+            self._kept.journal = Journal(list(names), sizes, self.history)
             self.record = Record(self._kept, self.history)
 
     def _build_slots(self, variables: list[Any]) -> Mapping[str, Sequence[Any]]:
@@ -137,28 +142,48 @@ class RuleOptimizer(keras.optimizers.Optimizer):
                 f"`history` needs a rule with an inverse. {undo.why_no_inverse(self)} Received: "
                 f"history={self.history}. Remove one or the other."
             )
-
-    def _open_accounts(self, variables: list[Any], history: int) -> None:
-        kept, rule = self._kept, self.rule
-        scalars = {n: float(v) for n, v in self._scalars(self.learning_rate).items()}
-        plans: list[tuple[dict[int, Account], int, Ledger, Any, Any]] = []
-        for index, variable in enumerate(variables):
-            if self._overwrite_variable_with_gradient(variable) or 0 in tuple(variable.shape):
-                continue
-            ledger = ledger_of(
-                tuple(rule.slots), tuple(rule.moves), self._decays(index), kept.journal.names
+        if self.history and not type(self).update_step.__module__.startswith(__package__):
+            raise ValueError(
+                "With `history`, a step must be the optimizer's `rule` and nothing else. Received: "
+                f"{type(self).__name__}, which overrides `update_step`. Change the rule instead."
             )
-            layout = ledger.layout(variable, history, scalars)
-            plans.append((kept.accounts, index, ledger, kept.registers[index], layout))
+
+    def _open_accounts(self, variables: list[Any], names: tuple[str, ...]) -> None:
+        if not self.history:
+            return
+        kept, rule = self._kept, self.rule
+        scalars = {n: float(v) for n, v in self._scalars(self._largest_rate()).items()}
+        members = {
+            index: variable
+            for index, variable in enumerate(variables)
+            if math.prod(variable.shape) and not self._overwrite_variable_with_gradient(variable)
+        }
+        # Whatever `weight_decay` is now: a decay of zero costs nothing, and it may be set later.
+        decays = {index: self._use_weight_decay(variable) for index, variable in members.items()}
+        plans = []
+        for sheet in sheets_of(members, decays):
+            decayed = decays[next(iter(sheet.shapes))]
+            ledger = ledger_of(tuple(rule.slots), tuple(rule.moves), decayed, names)
+            layout = ledger.layout(sheet, self.history, scalars)
+            plans.append((kept.accounts, ledger, sheet, dict(enumerate(kept.registers)), layout))
             if self.use_ema:
-                steps = history * (self.gradient_accumulation_steps or 1)
-                layout = AVERAGE_LEDGER.layout(variable, steps, {AVERAGE: self.ema_momentum})
-                visible = {WEIGHT: self._model_variables_moving_average[index].value}
-                plans.append((kept.averages, index, AVERAGE_LEDGER, visible, layout))
-        check_memory([plan[-1] for plan in plans], history)
-        for accounts, index, ledger, visible, layout in plans:
-            with self._distribution_strategy.extended.colocate_vars_with(visible[WEIGHT]):
-                accounts[index] = open_account(ledger, visible, layout)
+                steps = self.history * (self.gradient_accumulation_steps or 1)
+                layout = AVERAGE_LEDGER.layout(sheet, steps, {AVERAGE: self.ema_momentum})
+                averages = self._model_variables_moving_average
+                visible = {index: {WEIGHT: averages[index].value} for index in sheet.shapes}
+                plans.append((kept.averages, AVERAGE_LEDGER, sheet, visible, layout))
+        check_memory([plan[-1] for plan in plans], self.history)
+        for accounts, ledger, sheet, visible, layout in plans:
+            first = visible[next(iter(sheet.shapes))][WEIGHT]
+            with self._distribution_strategy.extended.colocate_vars_with(first):
+                accounts.append(Account(ledger, sheet, visible, layout))
+
+    def _largest_rate(self) -> float:
+        """Weight decay follows the rate, and a schedule may start far below its peak."""
+        schedule, rates = self._learning_rate, [self.learning_rate]
+        if self.weight_decay and isinstance(schedule, _Schedule):
+            rates += [schedule(tf.constant(2**power, tf.int64)) for power in range(21)]
+        return max(map(float, rates))
 
     def _decays(self, index: int) -> bool:
         return bool(self.weight_decay is not None and self._use_weight_decay(self._weights(index)))
@@ -180,17 +205,19 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             return scalars
         return {name: as_dtype(value, dtype, name == STEP) for name, value in scalars.items()}
 
+    def _shared_scalars(self, learning_rate: Any, dtype: Any) -> dict[str, Any]:
+        """`_scalars`, once for all the variables of an update, so their formulas share work."""
+        shared = {} if self._kept.scalars is None else self._kept.scalars
+        if dtype not in shared:
+            shared[dtype] = self._scalars(learning_rate, dtype)
+        return shared[dtype]
+
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         index = self._get_variable_index(variable)
         variable = _native(variable)
-        rule, scalars = self._rule_for(index), self._scalars(learning_rate, variable.dtype)
-        visible = _beside(variable, self._kept.registers[index])
+        rule, scalars = self._rule_for(index), self._shared_scalars(learning_rate, variable.dtype)
+        visible = {name: beside(variable, v) for name, v in self._kept.registers[index].items()}
         inputs = inputs_of(gradient, variable, rule, scalars)
-        if index in self._kept.accounts:
-            ledger, book, _ = self._kept.accounts[index]
-            packed = self._kept.journal.pack(self._scalars(learning_rate))
-            ledger.forward(_beside(variable, book), visible, inputs, packed)
-            return
         *moves, last = moves_on(rule, inputs)
         before = {name: tf.convert_to_tensor(register) for name, register in visible.items()}
         after = floating.apply(moves, {**scalars, **inputs, **before})
@@ -215,24 +242,52 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     def _distributed_tf_update_step(
         self, distribution: Any, grads_and_vars: Any, learning_rate: Any
     ) -> None:
-        moved = [self._get_variable_index(variable) for _, variable in grads_and_vars]
-        gradients = [gradient for gradient, _ in grads_and_vars]
+        gradients = {self._get_variable_index(v): gradient for gradient, v in grads_and_vars}
         if self._way_back.replaying:
-            rate = distribution.experimental_local_results(_native(learning_rate))[0]
-            for index, gradient in zip(moved, gradients, strict=True):
-                weight = self._weights(index)
-                gradient = distribution.experimental_local_results(gradient)[0]
-                scalars = self._scalars(rate, weight.dtype)
-                self._way_back.catch(index, inputs_of(gradient, weight, self.rule, scalars))
+            first = lambda value: distribution.experimental_local_results(value)[0]  # noqa: E731
+            self._hand_over(first(gradients), first(_native(learning_rate)))
             return
+        journal = self._kept.journal
 
-        def write(rows: Any, gradients: Any, rate: Any) -> None:
-            update = tf.convert_to_tensor(self.iterations)
-            self._kept.journal.write(rows, update, self._scalars(rate), moved, gradients)
+        def record(rows: Any, gradients: Mapping[int, Any], rate: Any) -> None:
+            scalars = journal.pack(self._scalars(rate))
+            journal.write(rows, scalars, gradients)
+            for account in self._kept.accounts:
+                if moved := account.moved_among(gradients):
+                    inputs = self._packed_inputs(account.sheet, gradients, rate)
+                    account.step(rows, inputs, scalars, moved)
 
-        rows = self._kept.journal.rows
-        distribution.extended.update(rows, write, args=(gradients, learning_rate), group=False)
-        super()._distributed_tf_update_step(distribution, grads_and_vars, learning_rate)
+        distribution.extended.update(journal.rows, record, (gradients, learning_rate), group=False)
+        if self.history:
+            return
+        self._kept.scalars = {} if distribution.num_replicas_in_sync == 1 else None
+        try:
+            super()._distributed_tf_update_step(distribution, grads_and_vars, learning_rate)
+        finally:
+            self._kept.scalars = None
+
+    def _hand_over(self, gradients: Mapping[int, Any], rate: Any) -> None:
+        """What a replayed update would be given: by sheet with a history, else by variable."""
+        for number, account in enumerate(self._kept.accounts):
+            if account.moved_among(gradients):
+                self._way_back.catch(number, self._packed_inputs(account.sheet, gradients, rate))
+        for index in [] if self.history else gradients:
+            weight = self._weights(index)
+            scalars = self._scalars(rate, weight.dtype)
+            self._way_back.catch(index, inputs_of(gradients[index], weight, self.rule, scalars))
+
+    def _packed_inputs(self, sheet: Sheet, gradients: Mapping[int, Any], rate: Any) -> Inputs:
+        moved = [index for index in sheet.shapes if index in gradients]
+        sparse = any(isinstance(gradients[index], tf.IndexedSlices) for index in moved)
+        scalars = self._scalars(rate, sheet.dtype) if sparse else {}
+        packed: dict[str, dict[int, tf.Tensor]] = {}
+        for index in moved:
+            inputs = inputs_of(gradients[index], self._weights(index), self.rule, scalars)
+            if sparse and len(inputs) == 1:
+                inputs = {**inputs, **terms_of(inputs[GRADIENT], self.rule, scalars)}
+            for name, tensor in inputs.items():
+                packed.setdefault(name, {})[index] = tensor
+        return {name: sheet.pack(tensors) for name, tensors in packed.items()}
 
     def _update_model_variables_moving_average(self, trainable_variables: Any) -> None:
         if self._way_back.replaying:
@@ -241,19 +296,15 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             super()._update_model_variables_moving_average(trainable_variables)
             return
 
-        def follow(average: Any, weight: Any, index: int) -> None:
-            started = tf.cast(tf.not_equal(self.iterations, 0), tf.float64)
-            book = _beside(average, self._kept.averages[index].book)
-            inputs = {GRADIENT: tf.convert_to_tensor(weight)}
-            momentum = started * self.ema_momentum
-            AVERAGE_LEDGER.forward(book, {WEIGHT: average}, inputs, momentum[None])
+        def follow(head: Any, average: Account, followed: Account) -> None:
+            momentum = tf.cast(tf.not_equal(self.iterations, 0), tf.float64) * self.ema_momentum
+            inputs = {GRADIENT: average.sheet.pack(followed.visible[WEIGHT])}
+            average.step(head, inputs, momentum[None], average.sheet.shapes)
 
         def follow_all(distribution: Any) -> None:
-            for index, account in self._kept.averages.items():
-                arguments = (self._kept.registers[index][WEIGHT], index)
-                distribution.extended.update(
-                    account.visible[WEIGHT], follow, arguments, None, False
-                )
+            for average, followed in zip(self._kept.averages, self._kept.accounts, strict=True):
+                step = functools.partial(follow, average=average, followed=followed)
+                distribution.extended.update(average.book["head"], step, group=False)
 
         tf.__internal__.distribute.interim.maybe_merge_call(follow_all, self._distribution_strategy)
 
@@ -264,13 +315,3 @@ class RuleOptimizer(keras.optimizers.Optimizer):
 
 def _native(variable: Any) -> Any:
     return variable.value if isinstance(variable, keras.Variable) else variable
-
-
-def _beside(variable: Any, others: Mapping[str, Any]) -> dict[str, Any]:
-    """Of each mirrored variable in `others`, the copy on the device of `variable`."""
-    return {
-        name: next(copy for copy in other.values if copy.device == variable.device)
-        if isinstance(other, tf.distribute.DistributedValues)
-        else other
-        for name, other in others.items()
-    }

@@ -1,6 +1,6 @@
 """A few numbers about each recent update, without which none could be undone or checked."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from keras_revopt.rules import STEP, Values
 FLOATING_STEPS = 1000
 PROJECTIONS = 4
 _MASK_BITS = 48
+_FINGERPRINTED = 128
 
 
 class Entry(NamedTuple):
@@ -25,10 +26,10 @@ class Journal:
     and, where the undo is in floating point, a fingerprint of those gradients.
     """
 
-    def __init__(self, names: Sequence[str], variables: int, history: int | None) -> None:
+    def __init__(self, names: Sequence[str], sizes: Sequence[int], history: int | None) -> None:
         self.names = (STEP, *names)
-        self._variables = variables
-        self._words = -(-variables // _MASK_BITS)
+        self._sizes = sizes
+        self._words = -(-len(sizes) // _MASK_BITS)
         self._fingerprints = history is None
         width = len(self.names) + self._words + PROJECTIONS * self._fingerprints
         rows = tf.zeros([history or FLOATING_STEPS, width], tf.float64)
@@ -38,17 +39,16 @@ class Journal:
         """The step and hyperparameters as one float64 vector, in the order of `names`."""
         return tf.stack([as_dtype(scalars[name], tf.float64, True) for name in self.names])
 
-    def write(
-        self, rows: Any, update: Any, scalars: Values, moved: Sequence[int], gradients: Any
-    ) -> None:
+    def write(self, rows: Any, scalars: tf.Tensor, gradients: Mapping[int, Any]) -> None:
         """Records an update in `rows`, which is one device's copy of the ring."""
         mask = np.zeros(self._words)
-        for index in moved:
+        for index in gradients:
             mask[index // _MASK_BITS] += 2.0 ** (index % _MASK_BITS)
-        parts = [self.pack(scalars), mask]
+        parts = [scalars, mask]
         if self._fingerprints:
-            parts.append(fingerprint([g for _, g in sorted(zip(moved, gradients, strict=True))]))
-        rows.scatter_nd_update([[update % rows.shape[0]]], tf.concat(parts, 0)[None])
+            parts.append(self.fingerprint(gradients))
+        row = tf.cast(scalars[:1] - 1, tf.int64) % rows.shape[0]
+        rows.scatter_nd_update(row[None], tf.concat(parts, 0)[None])
 
     def read(self, rows: np.ndarray, update: int) -> Entry | None:
         """The record of an update, counted from zero, if `rows` still holds it."""
@@ -56,29 +56,34 @@ class Journal:
         values, mask, marks = np.split(row, np.cumsum([len(self.names), self._words]))
         if values[0] != update + 1:
             return None
-        moved = (
-            i for i in range(self._variables) if int(mask[i // _MASK_BITS]) >> i % _MASK_BITS & 1
-        )
+        words = mask.astype(np.int64).tolist()
+        moved = (i for i in range(len(self._sizes)) if words[i // _MASK_BITS] >> i % _MASK_BITS & 1)
         return Entry(dict(zip(self.names, values.tolist(), strict=True)), tuple(moved), marks)
 
+    def fingerprint(self, gradients: Mapping[int, Any]) -> tf.Tensor:
+        """Fixed projections of the column sums of the smallest gradients: float64 `[PROJECTIONS]`.
 
-def fingerprint(gradients: Sequence[Any]) -> tf.Tensor:
-    """Fixed pseudo-random projections of the gradients' column sums: float64 `[PROJECTIONS]`."""
-    sums = []
-    for gradient in gradients:
-        values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-        values = tf.cast(values, tf.float32)
-        if values.shape.rank > 1:
-            values = tf.reduce_sum(values, list(range(values.shape.rank - 1)))
-        elif isinstance(gradient, tf.IndexedSlices):
-            values = tf.cast(tf.convert_to_tensor(gradient), tf.float32)
-        sums.append(values if values.shape.rank == 1 else values[None])
-    columns = tf.concat(sums, 0)
-    # A chirp and not a random generator, whose stream a later release might change.
-    index = tf.range(1.0, tf.cast(tf.size(columns), tf.float64) + 1, dtype=tf.float64)
-    pitch = tf.constant(np.sqrt([2.0, 3.0, 5.0, 7.0])[:, None])
-    directions = tf.cast((pitch * index * index) % 1 - 0.5, tf.float32)
-    return tf.cast(tf.reduce_sum(directions * columns, 1), tf.float64)
+        Other data or other weights change those too, and reading them all would slow each step.
+        """
+        sums, size = [], 0
+        for index in sorted(gradients, key=lambda index: (self._sizes[index], index)):
+            if size < _FINGERPRINTED and self._sizes[index]:
+                sums.append(_column_sums(gradients[index]))
+                size += self._sizes[index]
+        columns = tf.concat(sums or [tf.zeros([1])], 0)
+        # A chirp and not a random generator, whose stream a later release might change.
+        place = tf.range(1.0, tf.cast(tf.size(columns), tf.float64) + 1, dtype=tf.float64)
+        pitch = tf.constant(np.sqrt([2.0, 3.0, 5.0, 7.0])[:, None])
+        return tf.reduce_sum(((pitch * place * place) % 1 - 0.5) * tf.cast(columns, tf.float64), 1)
+
+
+def _column_sums(gradient: Any) -> tf.Tensor:
+    if isinstance(gradient, tf.IndexedSlices) and gradient.values.shape.rank > 1:
+        gradient = gradient.values
+    values = tf.cast(tf.convert_to_tensor(gradient), tf.float32)
+    if values.shape.rank > 1:
+        return tf.reduce_sum(values, list(range(values.shape.rank - 1)))
+    return values if values.shape.rank else values[None]
 
 
 def as_dtype(value: Any, dtype: Any, tensor: bool = False) -> Any:

@@ -1,8 +1,9 @@
-"""The exact history of one weight tensor: what is stored, and the programs that move it.
+"""The compiled programs that move one sheet's exact history: a step forwards, and a step back.
 
-Keras's own float variables (the weight and the slots) stay the visible state. Each has a hidden
-fixed-point register that it is the rounding of. A checksum of the visible state, the *mark*, tells
-on the way forwards that someone else changed it, and on the way back that the undo is true.
+A step first looks ahead in floating point. Nearly always the registers have room and nobody has
+touched the visible state, and it just carries the moves out. Otherwise it starts a new history,
+or pushes bytes, or, if no scale would do (a gradient that is not finite, say), *bypasses* the
+registers: the visible state takes the floating-point step and the registers wait as they were.
 
 Where the weight's move reads the gradient, no computation is sure to find the earlier weight, so
 it has no register and its past values are kept instead.
@@ -10,29 +11,46 @@ it has no register and its past values are kept instead.
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_revopt.arithmetic import adaptive, fixed, floating
-from keras_revopt.arithmetic.adaptive import Register, Stack, read_row, write_row
+from keras_revopt.arithmetic.adaptive import Demand, Members, Register, Stack, number
+from keras_revopt.optimizers.book import Book, Head, Line
 from keras_revopt.arithmetic.sparse import Inputs, moves_on
-from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Add, Move, Rule, Scale, Slot, Values
+from keras_revopt.optimizers.sheets import Sheet, checksum, widened
+from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Move, Rule, Scale, Slot, Values
 
-# Variables or tensors by name: "head", "log", "stack", "kept", "<register>_origin" and limbs.
-Book = Mapping[str, Any]
-
-# The head's first fields; each register's scale and bound follow.
-COUNT, START, OVERFLOWED, TOP_COUNT, POSITION, TOP_POSITION, MARK = range(7)
-_FIELDS = 7
 # Rows of the stack beyond what the decays need: room for the values to grow by many powers of ten.
 SPARE_ROWS = 16
 
+Registers = dict[str, Register]
+Layout = dict[str, tuple[tuple[int, ...], tf.DType]]
+
+
+class Step(NamedTuple):
+    """What a step is given: packed inputs, the step and hyperparameters, and who moves."""
+
+    inputs: Inputs
+    scalars: tf.Tensor
+    members: Members
+
+
+class _Ready(NamedTuple):
+    """The hidden state as a step's moves find it."""
+
+    head: Head
+    registers: Registers
+    origins: dict[str, tf.Tensor]
+    ring: tf.Tensor
+    bypass: tf.Tensor
+
 
 class Ledger:
-    """The programs for one rule. They hold no state, so all tensors and optimizers share them.
+    """The programs for one rule. They hold no state, so all sheets and optimizers share them.
 
     Args:
         rule: With its weight decay, if any.
@@ -42,222 +60,311 @@ class Ledger:
 
     def __init__(self, rule: Rule, names: Sequence[str], keep_weight: bool) -> None:
         self.rule, self.names, self.keep_weight = rule, names, keep_weight
-        slots = [*([] if keep_weight else [Slot(WEIGHT)]), *rule.slots]
+        # The weight pushes last, because it must pop first.
+        slots = [*rule.slots, *([] if keep_weight else [Slot(WEIGHT)])]
         self.slots = {slot.name: slot for slot in slots}
-        self.moves = [move for move in rule.moves if move.register in self.slots]
-        # A log row: the mark, the gradient's checksum, the stack's position and the bounds before
-        # the step, then each move's earlier scale, then each Add's earlier position.
-        self._scales_at = 3 + len(self.slots)
-        adds = [index for index, move in enumerate(self.moves) if isinstance(move, Add)]
-        self._position_at = {i: self._scales_at + len(self.moves) + n for n, i in enumerate(adds)}
+        # What changes in a book on the way back.
+        self.moving = ["head", *(limb for name in self.slots for limb in self._limbs(name))]
         compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
-        self.forward = compiled(self._forward)
+        self._shared_forward = compiled(self._forward)
         self.undo_weight = compiled(self._undo_weight)
         self.undo_slots = compiled(self._undo_slots)
 
-    def layout(self, variable: Any, steps: int, scalars: Values) -> dict[str, tuple[Any, Any]]:
+    def layout(self, sheet: Sheet, steps: int, scalars: Values) -> Layout:
         """The shape and dtype of each variable in a book that holds `steps` steps."""
-        shape = tuple(variable.shape)
-        width = self._scales_at + len(self.moves) + len(self._position_at)
+        counts = len(self.slots), len(sheet.shapes)
         rows = math.ceil(self._bits(steps, scalars) / 8) + SPARE_ROWS if self.slots else 1
-        layout = {
-            "head": ((_FIELDS + 2 * len(self.slots),), tf.float64),
-            "log": ((steps, width), tf.float64),
-            "stack": ((rows, *shape), tf.int8),
+        layout: Layout = {
+            "head": ((Head.size(*counts),), tf.float64),
+            "log": ((steps, Line.size(*counts)), tf.float64),
+            "stack": ((rows, *sheet.shape), tf.int8),
         }
         if self.keep_weight:
-            layout["kept"] = ((steps, *shape), tf.as_dtype(variable.dtype))
+            layout["kept"] = ((steps, *sheet.shape), sheet.dtype)
         for name in self.slots:
-            layout[f"{name}_origin"] = (shape, tf.as_dtype(variable.dtype))
-            layout.update(dict.fromkeys(self._limbs(name), (shape, tf.float64)))
+            layout[f"{name}_origin"] = (sheet.shape, sheet.dtype)
+            layout.update(dict.fromkeys(self._limbs(name), (sheet.shape, tf.float64)))
         return layout
 
     def _bits(self, steps: int, scalars: Values) -> float:
         """What `steps` steps push for each weight, early in training or late."""
-        totals = []
+        totals, sample = [], min(steps, 10**5)
         for first in (1, 10**7):
-            at = {**scalars, STEP: tf.range(first, first + steps, dtype=tf.float64)}
-            factors = [move.factor(at) for move in self.moves if isinstance(move, Scale)]
-            sizes = [np.broadcast_to(np.abs(factor), steps) for factor in factors]
-            totals.append(-np.log2(np.clip(sizes, adaptive.SMALLEST_FACTOR, 1)).sum())
+            at = {**scalars, STEP: tf.range(first, first + sample, dtype=tf.float64)}
+            sizes = [np.broadcast_to(np.abs(f), sample) for f in self._factors(at).values()]
+            totals.append(-np.log2(np.minimum(sizes, 1)).sum() * steps / sample)
         return max(totals)
 
-    @staticmethod
-    def depth(book: Book) -> int:
-        """How many steps the book can still undo."""
-        head, log = np.asarray(book["head"]), np.asarray(book["log"])
-        count = int(head[COUNT])
-        oldest = int(max(head[START], head[TOP_COUNT] - len(log)))
-        positions = log[np.arange(oldest, count) % len(log), 2]
-        return int(np.sum(positions > head[TOP_POSITION] - book["stack"].shape[0]))
+    def forward(self, book: Book, before: Book, step: Step) -> Book:
+        """Takes one step, in place on the book's variables, and returns the visible state."""
+        program, traces = self._shared_forward, self._shared_forward.experimental_get_tracing_count
+        earlier, after = traces(), program(book, before, step)
+        if traces() > earlier:
+            # A trace lists its first caller's variables, and fails for others once those are gone.
+            program.get_concrete_function(book, before, step).set_variables([])
+        return after
 
-    def moving_part(self, book: Book) -> Book:
-        """What changes on the way back."""
-        names = ["head", *(limb for name in self.slots for limb in self._limbs(name))]
-        return {name: book[name] for name in names}
+    def _forward(self, book: Book, before: Book, step: Step) -> Book:
+        members, dtype = step.members, before[WEIGHT].dtype
+        book, variables = tf.nest.map_structure(tf.convert_to_tensor, book), book
+        head, registers = self._read(book, members)
+        precise = self._scalars(step, head)
+        values = {**_cast(precise, dtype), **step.inputs, **before}
+        moves = moves_on(self.rule, step.inputs)
 
-    def _forward(self, book: Book, visible: Book, inputs: Inputs, scalars: tf.Tensor) -> None:
-        """Takes one step, in place, on a book and on the visible variables."""
-        before = {name: tf.convert_to_tensor(variable) for name, variable in visible.items()}
-        dtype = before[WEIGHT].dtype
-        precise, values = self._scalars(scalars, dtype)
-        head = tf.unstack(book["head"])
-        count = head[COUNT]
-        quanta = {name: _quanta(slot, precise) for name, slot in self.slots.items()}
-
-        def start_afresh(*_: Any) -> tuple[Any, ...]:
-            registers = {
-                name: adaptive.encode(before[name], quanta[name], slot.wide)
-                for name, slot in self.slots.items()
-            }
-            mark = checksum({**before, **self._visible(registers, dtype)})
-            return tf.constant(False), registers, {name: before[name] for name in self.slots}, mark
-
-        mark = checksum(before)
-        afresh = tf.not_equal(mark, head[MARK]) | tf.equal(count, head[START])
-        origins = {name: tf.convert_to_tensor(book[f"{name}_origin"]) for name in self.slots}
-        _, registers, origins, mark = tf.while_loop(
-            lambda due, *_: due, start_afresh, (afresh, self._registers(book), origins, mark)
+        origins = {name: book[f"{name}_origin"] for name in self.slots}
+        ready = _Ready(head, registers, origins, book["stack"], tf.constant(False))
+        ready = _rarely(
+            self._unusual(ready, before, values, precise, members),
+            lambda ready: self._prepare(ready, before, values, precise, members),
+            ready,
         )
-
-        stack = Stack(tf.convert_to_tensor(book["stack"]), head[POSITION])
-        row = [mark, self._witness(inputs), stack.position, *(registers[n].bound for n in quanta)]
-        positions = []
-        carry = tf.equal(count % (fixed.ADDITIONS_PER_CARRY // len(self.rule.moves)), 0)
-        values = {**values, **inputs, WEIGHT: before[WEIGHT]}
-        for move in moves_on(self.rule, inputs)[: len(self.moves)]:
+        prepared, registers, bypass = ready.head, dict(ready.registers), ready.bypass
+        afresh = tf.equal(prepared.start, head.count)
+        moving, factors = members.moving & ~bypass, self._factors(precise)
+        for move in moves:
             name = move.register
-            row.append(registers[name].scale)
-            if isinstance(move, Scale):
-                registers[name] = adaptive.decay(registers[name], move.factor(precise))
-                continue
-            positions.append(stack.position)
-            increment = self._increment(move, registers, values, dtype)
-            registers[name], stack = adaptive.add(
-                registers[name], increment, stack, quanta[name], carry
-            )
+            if name in registers and isinstance(move, Scale):
+                factor = tf.where(moving, factors[name], number(1))
+                registers[name] = registers[name]._replace(scales=registers[name].scales * factor)
+            elif name in registers:
+                increment = self._increment(move, registers, before[WEIGHT], precise, step)
+                increment = tf.where(bypass, tf.zeros_like(increment), increment)
+                registers[name] = registers[name].plus(increment, members)
 
-        after = self._visible(registers, dtype)
-        exact = [register.bound < fixed.LIMIT for register in registers.values()]
+        def settled(after: Values) -> Book:
+            return {name: members.select(after[name], old) for name, old in before.items()}
+
+        after = {**values, **{name: r.value(members, dtype) for name, r in registers.items()}}
         if self.keep_weight:
-            book["kept"].assign(write_row(book["kept"], count, before[WEIGHT]))
-            after[WEIGHT] = floating.apply(self.rule.weight_moves, {**values, **after})[WEIGHT]
-        start = tf.where(afresh, count, head[START])
-        overflowed = ~tf.reduce_all([*exact, True])
-        head[OVERFLOWED] = tf.cast(overflowed, tf.float64)
-        head[START] = tf.where(overflowed, count + 1, start)
-        head[COUNT], head[POSITION], head[MARK] = count + 1, stack.position, checksum(after)
-        for top, now in ((TOP_COUNT, COUNT), (TOP_POSITION, POSITION)):
-            head[top] = tf.where(afresh, head[now], tf.maximum(head[top], head[now]))
+            variables["kept"].assign(adaptive.write_row(book["kept"], head.count, before[WEIGHT]))
+            after = floating.apply(self.rule.weight_moves, after)
+        after = _rarely(bypass, lambda _: settled(floating.apply(moves, values)), settled(after))
 
+        line = Line(prepared.mark, head.position, self._witness(step), prepared.scales)
+        count, position = head.count + 1, prepared.position
+        head = prepared._replace(
+            count=count,
+            bypassed=tf.where(bypass, prepared.bypassed + 1, number(0)),
+            top_count=tf.where(afresh, count, tf.maximum(head.top_count, count)),
+            top_position=tf.where(afresh, position, tf.maximum(head.top_position, position)),
+            mark=checksum(after),
+            since=tf.where(moving, tf.minimum(prepared.since, head.count), prepared.since),
+        )
         changed = {
-            **self._store(head, registers),
-            **{f"{name}_origin": origin for name, origin in origins.items()},
-            "stack": stack.ring,
-            "log": write_row(book["log"], count, tf.stack([*row, *positions])),
+            **self._stored(head, registers),
+            **{f"{name}_origin": origin for name, origin in ready.origins.items()},
+            "stack": ready.ring,
+            "log": adaptive.write_row(book["log"], count - 1, line.packed()),
         }
         for name, tensor in changed.items():
-            book[name].assign(tensor)
-        for name, tensor in after.items():
-            visible[name].assign(tensor)
+            variables[name].assign(tensor)
+        return after
 
-    def _undo_weight(
-        self, book: Book, inputs: Inputs, scalars: tf.Tensor
-    ) -> tuple[Book, tf.Tensor]:
-        """The first half of an undo: the book's new moving part, and the earlier weight."""
-        count = book["head"][COUNT] - 1
+    def _unusual(
+        self, ready: _Ready, before: Book, values: Values, precise: Values, members: Members
+    ) -> tf.Tensor:
+        """Whether the step needs `_prepare`. It takes one pass over the visible state."""
+        head, factors = ready.head, self._factors(precise)
+        unusual = tf.equal(head.count, head.start) | (head.bypassed > 0)
+        pressed = tf.constant(False)
+        for name, peak in self._peaks(values, factors, members).items():
+            slot = self.slots[name]
+            scale = ready.registers[name].finest(members) * tf.abs(factors[name])
+            pressed |= ~(peak < tf.cast(scale * adaptive.capacity(slot.wide), peak.dtype))
+            unusual |= scale < _quanta(slot, precise)[0] / 256
+            if slot.wide:  # `_prepare` also carries.
+                period = fixed.ADDITIONS_PER_CARRY // len(self.rule.moves)
+                unusual |= tf.equal(head.count % period, 0)
+        return unusual | tf.not_equal(checksum(before, pressed), head.mark)
+
+    def _prepare(
+        self, ready: _Ready, before: Book, values: Values, precise: Values, members: Members
+    ) -> _Ready:
+        """Starts a new history, makes room, or chooses to bypass, as the step requires."""
+        head, factors, mark = ready.head, self._factors(precise), checksum(before)
+        changed = tf.not_equal(mark, head.mark) | tf.equal(head.count, head.start)
+        renew = changed | (head.bypassed > 0)
+        demands, pushes, fits = {}, {}, tf.constant(True)
+        for name, peak in self._peaks(values, factors, members).items():
+            slot, register, factor = self.slots[name], ready.registers[name], tf.abs(factors[name])
+            held = tf.abs(tf.cast(before[name], peak.dtype)) * tf.cast(factor, peak.dtype)
+            sizes = tf.where(peak < held, held, peak)
+            demand = demands[name] = Demand.of(sizes, _quanta(slot, precise), slot.wide)
+            pushes[name] = adaptive.bytes_to_push(register, members, demand.finest / factor)
+            most = tf.reduce_max(pushes[name])
+            harmless = register.finest(members) * factor * 256**most <= demand.coarsest
+            fits &= tf.math.is_finite(demand.finest)
+            fits &= tf.where(renew, demand.possible(), tf.equal(most, 0) | harmless)
+
+        afresh = changed | (renew & fits)
+        registers, origins, stack, scales = {}, {}, Stack(ready.ring, head.position), []
+        for name, slot in self.slots.items():
+            scale = demands[name].fresh_scale() / tf.abs(factors[name])
+            old, new = ready.registers[name], fixed.encode(before[name], scale, slot.wide)
+            limbs = tuple(tf.where(afresh, *pair) for pair in zip(new, old.limbs, strict=True))
+            scales.append(tf.where(afresh, scale, old.scales))
+            origins[name] = tf.where(afresh, before[name], ready.origins[name])
+            counts = tf.where(fits & ~afresh, pushes[name], number(0))
+            register = Register(limbs, scales[-1])
+            registers[name], stack = adaptive.push(register, counts, stack, members)
+        head = head._replace(
+            start=tf.where(afresh, head.count, head.start),
+            bypassed=tf.where(afresh, number(0), head.bypassed),
+            position=stack.position,
+            mark=mark,
+            since=tf.where(afresh, number("inf"), head.since),
+            scales=tf.stack(scales) if scales else head.scales,
+        )
+        return _Ready(head, registers, origins, stack.ring, ~fits)
+
+    def _peaks(self, values: Values, factors: Values, members: Members) -> dict[str, tf.Tensor]:
+        """How large each register's elements get in the coming step, in the units of its end."""
+        kind = widened(values[WEIGHT].dtype)
+        peaks = {name: tf.zeros(values[WEIGHT].shape, kind) for name in self.slots}
+        for move in moves_on(self.rule, values):
+            name = move.register
+            if name not in peaks:
+                continue
+            values = floating.apply([move], values)
+            if isinstance(move, Scale):
+                peaks[name] *= tf.cast(tf.abs(factors[name]), kind)
+            else:
+                peaks[name] += members.select(tf.abs(tf.cast(values[name], kind)), 0)
+        return peaks
+
+    def _undo_weight(self, book: Book, weight: tf.Tensor, step: Step) -> tuple[Book, tf.Tensor]:
+        """The first half of an undo: what changes in the book, and the earlier weight."""
+        head, registers = self._read(book, step.members)
         if self.keep_weight:
-            return self.moving_part(book), read_row(book["kept"], count)
-        origin = book[f"{WEIGHT}_origin"]
-        indices = range(len(self.rule.slot_moves), len(self.moves))
-        head, registers = self._undo(book, indices, inputs, scalars, origin.dtype)
-        first = tf.equal(count, head[START])
-        weight = tf.where(first, origin, registers[WEIGHT].value(origin.dtype))
-        return self._store(head, registers), weight
+            return {}, adaptive.read_row(book["kept"], head.count - 1)
+        head, registers = self._undo(book, head, registers, [WEIGHT], weight, step)
+        earlier = self._visible(book, WEIGHT, registers, head.since < head.count - 1, step.members)
+        return self._stored(head, registers, [WEIGHT]), step.members.select(earlier, weight)
 
-    def _undo_slots(
-        self, book: Book, weight: tf.Tensor, inputs: Inputs, scalars: tf.Tensor
-    ) -> tuple[Book, Book, tf.Tensor]:
-        """The second half: the moving part, the visible state, and whether that state is true."""
-        indices = range(len(self.rule.slot_moves))
-        head, registers = self._undo(book, indices, inputs, scalars, weight.dtype, weight)
-        head[COUNT] -= 1
-        row = read_row(book["log"], head[COUNT])
-        for index, name in enumerate(self.slots):
-            registers[name] = registers[name]._replace(bound=row[3 + index])
-        visible = {WEIGHT: weight, **self._visible(registers, weight.dtype)}
-        true = tf.equal(checksum(visible), row[0]) & tf.equal(self._witness(inputs), row[1])
-        # A history starts by rounding the visible state, so its first state is stored as it was.
-        first = tf.equal(head[COUNT], head[START])
-        for name in self.slots:
-            visible[name] = tf.where(first, book[f"{name}_origin"], visible[name])
-        head[MARK] = checksum(visible)
-        return self._store(head, registers), visible, true
+    def _undo_slots(self, book: Book, visible: Book, step: Step) -> tuple[Book, Book, tf.Tensor]:
+        """The second half, given the earlier weight. Also returns whether the result is true."""
+        members, names = step.members, [slot.name for slot in self.rule.slots]
+        head, registers = self._read(book, members)
+        line = self._line(book, head, members)
+        head, registers = self._undo(book, head, registers, names, visible[WEIGHT], step)
+        count = head.count - 1
+        first, visible = tf.equal(head.since, count), dict(visible)
+        for name in names:
+            earlier = self._visible(book, name, registers, head.since < count, members)
+            visible[name] = members.select(earlier, visible[name])
+
+        def arrived() -> tf.Tensor:
+            """A member's first state is stored as it was, so its mark proves nothing."""
+            same = tf.constant(True)
+            for name, register in registers.items():
+                origin, scale = book[f"{name}_origin"], members.spread(register.scales)
+                rounded = fixed.encode(origin, scale, self.slots[name].wide)
+                rounded = fixed.decode(rounded, scale, origin.dtype)
+                equal = tf.equal(register.value(members, origin.dtype), rounded)
+                same &= tf.reduce_all(equal | ~members.spread(first))
+            return same
+
+        true = tf.equal(checksum(visible), line.mark) & tf.equal(self._witness(step), line.witness)
+        true &= tf.cond(tf.reduce_any(first), arrived, lambda: tf.constant(True))
+        since = tf.where(first, number("inf"), head.since)
+        head = head._replace(count=count, mark=line.mark, since=since)
+        return self._stored(head, registers, names), visible, true
+
+    def undo_bypass(self, book: Book, visible: Book, members: Members) -> tuple[Book, Book]:
+        """Undoes a step that bypassed the registers. They hold the state before the first such."""
+        head, registers = self._read(book, members)
+        visible, mark = dict(visible), self._line(book, head, members).mark
+        head = head._replace(count=head.count - 1, bypassed=head.bypassed - 1, mark=mark)
+        if self.keep_weight:
+            visible[WEIGHT] = adaptive.read_row(book["kept"], head.count)
+        for name in [] if head.bypassed else self.slots:
+            visible[name] = self._visible(book, name, registers, head.since < head.count, members)
+        return {"head": head.packed()}, visible
 
     def _undo(
         self,
         book: Book,
-        indices: Sequence[int],
-        inputs: Inputs,
-        scalars: tf.Tensor,
-        dtype: Any,
-        weight: Any = None,
-    ) -> tuple[list[tf.Tensor], dict[str, Register]]:
-        head, registers = tf.unstack(book["head"]), self._registers(book)
-        row = read_row(book["log"], head[COUNT] - 1)
-        stack = Stack(book["stack"], head[POSITION])
-        values = {**self._scalars(scalars, dtype)[1], **inputs, WEIGHT: weight}
-        moves = moves_on(self.rule, inputs)
-        for index in reversed(indices):
-            name = moves[index].register
-            if isinstance(moves[index], Add):
-                increment = self._increment(moves[index], registers, values, dtype)
-                registers[name], stack = adaptive.subtract(
-                    registers[name], increment, stack, row[self._position_at[index]]
-                )
-            registers[name] = registers[name]._replace(scale=row[self._scales_at + index])
-        head[POSITION] = stack.position
-        return head, registers
+        head: Head,
+        registers: Registers,
+        names: Sequence[str],
+        weight: tf.Tensor,
+        step: Step,
+    ) -> tuple[Head, Registers]:
+        """Takes back the moves on the named registers, and then the bytes that they pushed."""
+        members, precise = step.members, self._scalars(step, head)
+        line, factors = self._line(book, head, members), self._factors(precise)
+        earlier = dict(zip(self.slots, tf.unstack(line.scales), strict=True))
+        pushes = {}
+        for name in names:
+            decayed = earlier[name] * tf.where(members.moving, factors[name], number(1))
+            pushes[name] = adaptive.bytes_between(decayed, registers[name].scales)
+        for move in reversed(moves_on(self.rule, step.inputs)):
+            name = move.register
+            if name in names and isinstance(move, Scale):
+                scales = adaptive.coarsened(earlier[name], pushes[name])
+                registers[name] = registers[name]._replace(scales=scales)
+            elif name in names:
+                increment = self._increment(move, registers, weight, precise, step)
+                registers[name] = registers[name].plus(increment, members, sign=-1)
+        stack = Stack(book["stack"], head.position)
+        for name in reversed(names):
+            limbs, stack = adaptive.pop(registers[name].limbs, pushes[name], stack, members)
+            registers[name] = Register(limbs, earlier[name])
+        return head._replace(position=stack.position), registers
 
     def _increment(
-        self, move: Move, registers: Mapping[str, Register], values: Values, dtype: Any
+        self, move: Move, registers: Registers, weight: tf.Tensor, precise: Values, step: Step
     ) -> tf.Tensor:
-        read = {name: registers[name].value(dtype) for name in move.reads if name in registers}
-        return tf.cast(move({**values, **read}), dtype)
+        # Float64 keeps `1 - beta` accurate, and costs nothing where no root or quotient is taken.
+        dtype = weight.dtype if set(move.reads) & set(self.rule.registers) else tf.float64
+        values = _cast({**precise, **step.inputs}, dtype)
+        for name in set(move.reads) & set(self.rule.registers):
+            values[name] = weight if name == WEIGHT else registers[name].value(step.members, dtype)
+        return step.members.select(tf.cast(move(values), dtype), 0)
 
-    def _witness(self, inputs: Inputs) -> tf.Tensor:
-        """A wrong gradient shows in the slots. Without any, it needs a checksum of its own."""
-        if self.keep_weight and not self.slots:
-            return checksum({GRADIENT: inputs[GRADIENT]})
-        return tf.zeros([], tf.float64)
+    def _scalars(self, step: Step, head: Head) -> Values:
+        # Inlined in a compiled training step they would be constants, which XLA folds and rounds.
+        scalars = tf.where(head.count >= 0, step.scalars, number(0))
+        return dict(zip(self.names, tf.unstack(scalars), strict=True))
 
-    def _scalars(self, scalars: tf.Tensor, dtype: Any) -> tuple[Values, Values]:
-        precise = dict(zip(self.names, tf.unstack(scalars), strict=True))
-        return precise, {name: tf.cast(value, dtype) for name, value in precise.items()}
+    def _factors(self, precise: Values) -> dict[str, tf.Tensor]:
+        scales = self.rule.scales
+        factors = {n: scales[n].factor(precise) if n in scales else 1.0 for n in self.slots}
+        return {name: adaptive.safe_factor(factor) for name, factor in factors.items()}
+
+    def _witness(self, step: Step) -> tf.Tensor:
+        return number(0) if self.rule.slots else checksum({GRADIENT: step.inputs[GRADIENT]})
 
     def _limbs(self, name: str) -> list[str]:
         return [f"{name}_high", f"{name}_low"] if self.slots[name].wide else [f"{name}_whole"]
 
-    def _registers(self, book: Book) -> dict[str, Register]:
-        numbers = tf.unstack(book["head"])[_FIELDS:]
-        return {
-            name: Register(
-                tuple(tf.convert_to_tensor(book[limb]) for limb in self._limbs(name)),
-                *numbers[2 * index : 2 * index + 2],
-            )
+    def _read(self, book: Book, members: Members) -> tuple[Head, Registers]:
+        head = Head.read(book["head"], members.moving.shape[0])
+        return head, {
+            name: Register(tuple(book[limb] for limb in self._limbs(name)), head.scales[index])
             for index, name in enumerate(self.slots)
         }
 
-    def _store(self, head: Sequence[tf.Tensor], registers: Mapping[str, Register]) -> Book:
-        numbers, stored = list(head[:_FIELDS]), {}
-        for name in self.slots:
-            numbers += [registers[name].scale, registers[name].bound]
+    def _stored(self, head: Head, registers: Registers, only: Sequence[str] | None = None) -> Book:
+        if registers:
+            head = head._replace(scales=tf.stack([registers[name].scales for name in self.slots]))
+        stored = {"head": head.packed()}
+        for name in self.slots if only is None else only:
             stored.update(zip(self._limbs(name), registers[name].limbs, strict=True))
-        return {**stored, "head": tf.stack(numbers)}
+        return stored
 
     @staticmethod
-    def _visible(registers: Mapping[str, Register], dtype: Any) -> dict[str, tf.Tensor]:
-        return {name: register.value(dtype) for name, register in registers.items()}
+    def _line(book: Book, head: Head, members: Members) -> Line:
+        return Line.read(adaptive.read_row(book["log"], head.count - 1), members.moving.shape[0])
+
+    @staticmethod
+    def _visible(
+        book: Book, name: str, registers: Registers, moved: tf.Tensor, members: Members
+    ) -> tf.Tensor:
+        """The rounded register where a member has `moved` in this history, else its origin."""
+        origin = book[f"{name}_origin"]
+        return tf.where(members.spread(moved), registers[name].value(members, origin.dtype), origin)
 
 
 @functools.lru_cache(maxsize=64)
@@ -269,25 +376,21 @@ def ledger_of(
     return Ledger(rule.with_weight_decay() if decayed else rule, names, not rule.explicit)
 
 
-def checksum(tensors: Mapping[str, Any]) -> tf.Tensor:
-    """32 bits that depend on every element and its place, as a float64 scalar."""
-    mixed = None
-    for name in sorted(tensors):
-        flat = tf.reshape(tensors[name], [-1])
-        if flat.dtype != tf.float64:
-            flat = tf.cast(flat, tf.float32)
-        # Zero has two signs, and devices differ on subnormal numbers.
-        flat = tf.where(tf.abs(flat) < np.finfo(np.float32).tiny, tf.zeros_like(flat), flat)
-        bits = tf.reshape(tf.bitcast(flat, tf.int32), [-1])
-        mixed = bits + (tf.range(tf.size(bits)) * 0x2C1B3C6D if mixed is None else mixed)
-        mixed = tf.bitwise.bitwise_xor(mixed, tf.bitwise.right_shift(mixed, 15)) * 0x297A2D39
-    mixed = tf.bitwise.bitwise_xor(mixed, tf.bitwise.right_shift(mixed, 13))
-    return tf.cast(tf.reduce_sum(mixed), tf.float64)
+def _rarely(due: tf.Tensor, change: Callable[[Any], Any], state: Any) -> Any:
+    """`change(state) if due else state`, as a loop, whose buffers XLA updates in place."""
+    loop = tf.while_loop(
+        lambda due, _: due, lambda _, state: (tf.constant(False), change(state)), (due, state)
+    )
+    return loop[1]
 
 
-def _quanta(slot: Slot, scalars: Values) -> tuple[Any, Any]:
+def _cast(values: Mapping[str, Any], dtype: Any) -> dict[str, Any]:
+    return {name: tf.cast(value, dtype) for name, value in values.items()}
+
+
+def _quanta(slot: Slot, scalars: Values) -> adaptive.Quanta:
     if slot.quantum is None:
-        return tuple(tf.constant(q, tf.float64) for q in adaptive.WEIGHT_QUANTA)
-    epsilon = scalars.get("epsilon", tf.constant(1e-7, tf.float64))
+        return number(adaptive.WEIGHT_QUANTA[0]), number(adaptive.WEIGHT_QUANTA[1])
+    epsilon = scalars.get("epsilon", number(1e-7))
     finest = tf.convert_to_tensor(slot.quantum(tf.maximum(epsilon, 1e-20)), tf.float64)
     return finest, finest * 2.0**20

@@ -2,51 +2,20 @@
 
 import json
 import logging
-import math
-import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_revopt.optimizers.account import Account
+from keras_revopt.optimizers.book import Book
 from keras_revopt.optimizers.journal import Journal
-from keras_revopt.optimizers.ledger import Book, Ledger
 
+# Raise it when anything stored changes its meaning: a book, the journal, or how sheets are cut.
 FORMAT = 1
 
 logger = logging.getLogger(__name__)
-
-
-class Account(NamedTuple):
-    """The exact history of one tensor: its programs, hidden variables and visible variables."""
-
-    ledger: Ledger
-    book: Book
-    visible: Book
-
-
-def open_account(ledger: Ledger, visible: Book, layout: dict[str, tuple[Any, Any]]) -> Account:
-    book = {
-        name: tf.Variable(tf.zeros(shape, dtype), trainable=False, name=name)
-        for name, (shape, dtype) in layout.items()
-    }
-    return Account(ledger, book, visible)
-
-
-def check_memory(layouts: Sequence[dict[str, tuple[Any, Any]]], history: int) -> None:
-    """Refuses a history that the machine could not hold, before any of it is allocated."""
-    if not hasattr(os, "sysconf"):
-        return
-    needed = sum(math.prod(shape) * kind.size for one in layouts for shape, kind in one.values())
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > memory / 2:
-        raise ValueError(
-            f"A history may take at most half of the machine's {memory / 2**30:.1f} GiB. Received: "
-            f"history={history}, which needs {needed / 2**30:.1f} GiB. Choose a shorter one. "
-            "Plain SGD, Nesterov and RMSprop without momentum need far more than other rules."
-        )
 
 
 class Seeds(tf.train.experimental.PythonState):
@@ -61,12 +30,15 @@ class Seeds(tf.train.experimental.PythonState):
 
     def watch_trace(self) -> None:
         """Notes the states that the function being traced has used, and gives them any loaded."""
-        graph, found = tf.compat.v1.get_default_graph(), {}
-        while graph.building_function:
-            found.update({id(v): v for v in graph.variables if is_seed(v)})
+        graph = tf.compat.v1.get_default_graph()
+        while graph.outer_graph.building_function:
             graph = graph.outer_graph
-        known = {id(v) for v in self.variables}
-        self.variables += [v for key, v in found.items() if key not in known]
+        # In the order of first use, which is the same in every process.
+        with tf.init_scope():
+            seeds = [_whole(v) for v in graph._watched_variables if is_seed(v)]
+            used = {id(_first_copy(v).handle): v for v in seeds}
+        found = [used[id(handle)] for handle in graph.external_captures if id(handle) in used]
+        self.variables = list({id(v): v for v in [*self.variables, *found]}.values())
         self._hand_over()
 
     def serialize(self) -> str:
@@ -77,7 +49,7 @@ class Seeds(tf.train.experimental.PythonState):
         self._hand_over()
 
     def _hand_over(self) -> None:
-        if len(self._loaded) == len(self.variables):
+        if self._loaded and len(self._loaded) == len(self.variables):
             with tf.init_scope():
                 for variable, state in zip(self.variables, self._loaded, strict=True):
                     variable.assign(state)
@@ -88,14 +60,25 @@ def is_seed(variable: Any) -> bool:
     return "seed_generator_state" in variable.name
 
 
+def _whole(variable: Any) -> Any:
+    """The mirrored variable that this is a copy of, or itself."""
+    return getattr(variable, "_distributed_container", lambda: variable)()
+
+
+def _first_copy(variable: Any) -> Any:
+    return variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
+
+
 class Contents:
     """A plain holder, so that neither Keras nor TensorFlow wraps or walks what it holds."""
 
     def __init__(self) -> None:
         self.journal: Journal
         self.registers: list[Book] = []
-        self.accounts: dict[int, Account] = {}
-        self.averages: dict[int, Account] = {}
+        self.accounts: list[Account] = []
+        self.averages: list[Account] = []
+        # While an update runs: its step and hyperparameters, by dtype.
+        self.scalars: dict[Any, dict[str, Any]] | None = None
         self.seeds = Seeds()
         self.variables: dict[str, tf.Variable] = {}
 
@@ -113,7 +96,7 @@ class Record(keras.layers.Layer):
         self.contents = contents
         contents.variables["journal"] = contents.journal.rows
         for kind, accounts in (("weight", contents.accounts), ("average", contents.averages)):
-            for index, account in accounts.items():
+            for index, account in enumerate(accounts):
                 for name, variable in account.book.items():
                     contents.variables[f"{kind}_{index}_{name}"] = variable
         tracked = tf.train.Checkpoint(seeds=contents.seeds, **contents.variables)

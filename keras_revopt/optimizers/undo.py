@@ -18,7 +18,7 @@ from keras_revopt.arithmetic.sparse import Inputs
 from keras_revopt.optimizers import exact
 from keras_revopt.optimizers.approximate import ADVICE, Approximate, State
 from keras_revopt.optimizers.errors import IrreversibleError, WrongGradientError
-from keras_revopt.rules import WEIGHT, Overwrite
+from keras_revopt.rules import Overwrite
 
 
 class WayBack:
@@ -87,7 +87,8 @@ class Undo:
 
     def reaches_update(self, way: Callable[[], None]) -> bool:
         """Whether `way`, run at the present weights, gets as far as this optimizer."""
-        self._run(way, self.engine.weights(), self.applies)
+        self.engine.show_weights()
+        self._run(way, self.applies)
         return int(self.optimizer._iterations.numpy()) > self.applies
 
     def _undo_group(self, way: Callable[[], None]) -> None:
@@ -106,7 +107,8 @@ class Undo:
                 engine.undo_average(optimizer.ema_momentum if update else 0.0)
 
         if self.applies % self.cycle:
-            self._run(way, engine.weights(), first)
+            engine.show_weights()
+            self._run(way, first)
             for accumulator, pending in zip(self._accumulators, self._pending, strict=True):
                 gap = tf.reduce_max(tf.abs(accumulator - pending))
                 if not gap <= 1e-3 * max(tf.reduce_max(tf.abs(p)) for p in self._pending):
@@ -123,14 +125,13 @@ class Undo:
             )
         self._check_variables(entry.moved)
 
-        def replay(weights: Mapping[int, tf.Tensor]) -> Mapping[int, Inputs]:
+        def replay() -> Mapping[int, Inputs]:
             self._set_rate(entry.scalars["learning_rate"])
-            self._run(way, weights, first)
-            caught = optimizer._way_back.caught
-            arrived = int(optimizer._iterations.numpy()) == self.applies
-            if not (arrived and caught.keys() >= set(entry.moved)):
+            self._run(way, first)
+            if int(optimizer._iterations.numpy()) != self.applies:
                 raise WrongGradientError
-            return {i: {n: v.read_value() for n, v in caught[i].items()} for i in entry.moved}
+            caught = optimizer._way_back.caught.items()
+            return {key: {name: v.value() for name, v in named.items()} for key, named in caught}
 
         undo_averages(1)
         engine.undo_update(entry, replay)
@@ -144,9 +145,7 @@ class Undo:
                     "weights to one, so the earlier ones are lost."
                 )
 
-    def _run(self, way: Callable[[], None], weights: Mapping[int, tf.Tensor], applies: int) -> None:
-        for index, weight in weights.items():
-            self.optimizer._kept.registers[index][WEIGHT].assign(weight)
+    def _run(self, way: Callable[[], None], applies: int) -> None:
         self._set_counters(applies)
         way()
 
@@ -225,17 +224,11 @@ def inverse(optimizer: Any, gradient_fn: Any, variables: Sequence[Any] | None) -
 
 
 def undoable_steps(optimizer: Any) -> int:
-    accounts = optimizer._kept.accounts
-    if not accounts or not int(optimizer.iterations):
+    if not optimizer._kept.accounts:
         return 0
-    left = {index: exact.depth(account) for index, account in accounts.items()}
-    rows, updates = optimizer._kept.journal.rows.numpy(), int(optimizer.iterations)
-    for steps in range(updates):
-        entry = optimizer._kept.journal.read(rows, updates - 1 - steps)
-        if entry is None or not all(left.get(index, 1) for index in entry.moved):
-            return steps
-        left.update({index: left[index] - 1 for index in entry.moved if index in left})
-    return updates
+    journal = optimizer._kept.journal
+    entries = functools.partial(journal.read, journal.rows.numpy())
+    return exact.undoable_steps(optimizer, entries, int(optimizer.iterations))
 
 
 def why_no_inverse(optimizer: Any) -> str:
