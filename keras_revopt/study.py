@@ -6,7 +6,6 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from keras_revopt import strategies
@@ -15,7 +14,7 @@ from keras_revopt.records.custody import WAITING, Custody
 from keras_revopt.records.ledger import Ledger
 from keras_revopt.records.parameters import plain
 from keras_revopt.records.prediction import Model, Prediction, Recommendation
-from keras_revopt.records.store import Store
+from keras_revopt.records.store import Store, local_path
 from keras_revopt.records.trial import FAILED, RUNNING, STOPPED
 from keras_revopt.strategies.base import Request, Strategy
 from keras_revopt.strategies.vetting import propose
@@ -90,7 +89,7 @@ class Study:
                 "`strategy` must be a function of a request, or an object such as "
                 f"kr.strategies.Sobol(). Received: {strategy!r}"
             )
-        self.directory = None if directory is None else Path(directory).expanduser().resolve()
+        self.directory = None if directory is None else local_path(os.path.expanduser(directory))
         self._strategy = strategy
         self._default: tuple[Space, Strategy] | None = None
         self._ledger = Ledger(Store(self.directory, **mode))

@@ -28,6 +28,14 @@ class StoreError(OSError):
     """A study's file cannot be read or written. What it held is left as it was."""
 
 
+def local_path(directory: str | os.PathLike[str]) -> Path:
+    if "://" in str(directory):
+        raise ValueError(
+            f"A study needs a `directory` on a mounted file system. Received: {directory!r}"
+        )
+    return Path(directory).resolve()
+
+
 def to_json(data: Any) -> str:
     def as_list(value: Any) -> Any:
         if hasattr(value, "__array__"):

@@ -5,20 +5,24 @@ import json
 import logging
 import math
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import keras
 import keras_tuner
 import numpy as np
 from keras_tuner.engine.trial import Trial as TunerTrial
 from keras_tuner.src.engine import tuner_utils
+from keras_tuner.src.engine.tuner import maybe_compute_model_size
 
 from keras_revopt.loop import search_progress
 from keras_revopt.study import Study
 from keras_revopt.tuner import project, workers
 from keras_revopt.tuner.hyperparameters import HyperParameters
 from keras_revopt.tuner.oracle import BayesianOracle
+from keras_revopt.tuner.overheads import KeepBestEpoch, Sweeper
 
 logger = logging.getLogger(__name__)
 _ORACLE_ARGUMENTS = tuple(inspect.signature(BayesianOracle).parameters)
@@ -58,6 +62,8 @@ class BayesianTuner(keras_tuner.Tuner):
             kwargs["overwrite"] = False
         self.early_stopping = early_stopping
         self._executions: list[Any] = []
+        self._keeper: KeepBestEpoch | None = None
+        self._sweeper = Sweeper()
         self._stopped = self._is_waiting = False
         self._show_progress: Callable[[], None] = lambda: None
         own = {name: kwargs.pop(name) for name in _ORACLE_ARGUMENTS if name in kwargs}
@@ -112,13 +118,41 @@ class BayesianTuner(keras_tuner.Tuner):
         elif len(self._executions) > 1:
             extras = {"executions": len(self._executions)}
             self._annotate(trial, standard_errors=self._standard_errors(), extras=extras)
-        self._executions = []  # A History holds its model.
+        self._executions, self._keeper = [], None  # They hold the models.
 
     def _build_and_fit_model(self, trial: TunerTrial, *args: Any, **kwargs: Any) -> Any:
-        if not self._stopped:
-            result = super()._build_and_fit_model(trial, *args, **kwargs)
-            self._executions.append(result)
+        if self._stopped:
+            return self._executions[-1]
+        callbacks = kwargs.get("callbacks") or [None]
+        if type(callbacks[-1]) is tuner_utils.SaveBestEpoch and not self.distribution_strategy:
+            self._keeper = self._keeper or KeepBestEpoch(
+                callbacks[-1].objective, callbacks[-1].filepath
+            )
+            kwargs["callbacks"] = [*callbacks[:-1], self._keeper]
+        self._executions.append(super()._build_and_fit_model(trial, *args, **kwargs))
+        if self._keeper:
+            self._keeper.write()
         return self._executions[-1]
+
+    def _try_build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
+        keras.backend.clear_session(free_memory=False)
+        self._sweeper.sweep()
+        model = self._build_hypermodel(hp)
+        if not isinstance(model, keras.Model):
+            raise keras_tuner.errors.FatalTypeError(
+                f"The hypermodel must return a keras.Model. Received: {model!r}"
+            )
+        self._sweeper.note(model)
+        if self.max_model_size and (size := maybe_compute_model_size(model)) > self.max_model_size:
+            raise keras_tuner.errors.FailedTrialError(
+                f"The model has {size} weights, and `max_model_size` is {self.max_model_size}."
+            )
+        return model
+
+    def load_model(self, trial: TunerTrial) -> keras.Model:
+        with warnings.catch_warnings():  # It gets a fresh optimizer, as it does in keras-tuner.
+            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+            return super().load_model(trial)
 
     def _standard_errors(self) -> dict[str, float]:
         runs = [

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import threading
 import time
 from collections import Counter
@@ -16,6 +17,7 @@ from keras_tuner.src.engine.objective import create_objective
 from keras_revopt.records import Goals, Trial
 from keras_revopt.records.failures import MAX_FAILURES, FailureWatch, worth_retrying
 from keras_revopt.records.settings import check_count
+from keras_revopt.records.store import local_path
 from keras_revopt.records.trial import RUNNING
 from keras_revopt.strategies.base import Strategy
 from keras_revopt.study import Study
@@ -100,6 +102,9 @@ class BayesianOracle(keras_tuner.Oracle):
         self._views: dict[int, tuple[Trial, TunerTrial]] = {}
         self._retries: Counter[int] = Counter()
         self._space_was_read = self._trust_stored_space = False
+
+    def __repr__(self) -> str:
+        return f"BayesianOracle({self._arguments['objectives']}, max_trials={self.max_trials})"
 
     @property
     def study(self) -> Study:
@@ -197,7 +202,8 @@ class BayesianOracle(keras_tuner.Oracle):
             raise TypeError(f"annotate() got unexpected arguments {sorted(unknown)}")
         with self._lock:
             if trial_id in self._under_way:
-                self._under_way[trial_id][2].update(details)
+                held = self._under_way[trial_id][2]
+                held.update(details, extras=held.get("extras", {}) | details.get("extras", {}))
 
     def heartbeat(self, tuner_id: str) -> None:
         with self._lock:
@@ -260,16 +266,9 @@ class BayesianOracle(keras_tuner.Oracle):
             project.write_json(project.tuner_file(self._project), {})  # The Tuner reads it next.
 
     def _set_project_dir(self, directory: Any, project_name: str) -> None:
-        if "://" in str(directory):
-            raise ValueError(
-                f"The study needs a `directory` on a mounted file system. Received: {directory!r}"
-            )
+        self._project = local_path(os.path.join(directory, project_name))
+        self._study, self._watch = None, None
         super()._set_project_dir(directory, project_name)
-        self._project, self._study, self._watch = (
-            Path(directory, project_name).resolve(),
-            None,
-            None,
-        )
         project.discard_useless_tuner_file(self._project)
         if workers.is_worker():
             workers.start_heartbeat(self, self.worker_timeout / 6)

@@ -148,6 +148,8 @@ def test_a_file_that_cannot_be_trusted_is_refused_and_left_alone(tmp_path, harm,
 def test_paths_that_hold_no_study(tmp_path):
     with pytest.raises(FileNotFoundError, match="There is no study"):
         kr.Study.load(tmp_path)
+    with pytest.raises(ValueError, match="mounted file system"):
+        make(directory="ram://runs")
     (tmp_path / "file").touch()
     with pytest.raises(StoreError, match="may be written to"):
         make(directory=tmp_path / "file")

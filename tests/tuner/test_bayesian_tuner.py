@@ -1,5 +1,7 @@
 """With real Keras models."""
 
+import weakref
+
 import keras
 import keras_tuner
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import keras_revopt as kr
+from keras_revopt.tuner import overheads
 
 X = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
 Y = X @ np.array([[1.0], [-2.0], [0.5]], "float32")
@@ -115,3 +118,61 @@ def test_a_subclass_keeps_its_state_and_gets_the_new_space(tmp_path):
         tuner.search(verbose=0)
     assert tuner.runs == 4
     assert [t.parameters["x"] >= 10 for t in tuner.study.trials] == [False, False, True, True]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("small", [10**6, 1], ids=["kept in memory", "written each epoch"])
+def test_the_best_epoch_of_all_executions_is_the_one_saved(tmp_path, monkeypatch, small):
+    monkeypatch.setattr(overheads, "SMALL", small)
+    losses = iter([3.0, 1.0, 2.0, 4.0, 1.5, 5.0])
+
+    class Scripted(keras_tuner.HyperModel):
+        def build(self, hp):
+            return build(hp)
+
+        def fit(self, hp, model, callbacks):
+            for epoch, loss in zip(range(3), losses, strict=False):
+                model.weights[1].assign([loss])
+                for callback in callbacks:
+                    callback.set_model(model)
+                    callback.on_epoch_end(epoch, {"val_loss": loss})
+            return 1.0
+
+    tuner = make(tmp_path, Scripted(), max_trials=1, executions_per_trial=2)
+    tuner.search()
+    assert tuner.get_best_models()[0].get_weights()[1] == [1.0]
+
+
+def test_earlier_trials_large_models_are_freed_before_the_next_is_built(tmp_path, monkeypatch):
+    monkeypatch.setattr(overheads, "SMALL", 1)
+    models, alive = weakref.WeakSet(), []
+
+    def counting(hp):
+        alive.append(len(models))
+        models.add(model := build(hp))
+        model.run_eagerly = False
+        return model
+
+    make(tmp_path, counting, max_trials=3).search(**DATA, verbose=0)
+    assert alive[-2:] == [0, 0]
+
+
+def test_an_oversized_model_fails_its_trial(tmp_path):
+    with pytest.raises(RuntimeError, match="has 4 weights"):
+        make(tmp_path, max_model_size=3).search(**DATA, verbose=0)
+
+
+def test_it_trains_under_a_distribution_strategy(tmp_path):
+    def graph_mode(hp):
+        model = build(hp)
+        model.run_eagerly = False
+        return model
+
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    tuner = make(tmp_path, graph_mode, max_trials=1, distribution_strategy=strategy)
+    tuner.search(**DATA, verbose=0)
+    (model,) = tuner.get_best_models()
+    kernel, bias = model.get_weights()
+    assert model.distribute_strategy is strategy
+    loss = np.mean((X @ kernel + bias - Y) ** 2)
+    assert tuner.study.best().metrics["val_loss"] == pytest.approx(loss, rel=1e-4)
