@@ -137,7 +137,9 @@ class BayesianTuner(keras_tuner.Tuner):
     def _try_build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         keras.backend.clear_session(free_memory=False)
         self._sweeper.sweep()
-        model = self._build_hypermodel(hp)
+        return self._checked(self._build_hypermodel(hp))
+
+    def _checked(self, model: Any) -> keras.Model:
         if not isinstance(model, keras.Model):
             raise keras_tuner.errors.FatalTypeError(
                 f"The hypermodel must return a keras.Model. Received: {model!r}"

@@ -11,6 +11,7 @@ from keras_revopt.records.declarations import parse_parameters
 from keras_revopt.records.keras_tuner_config import from_hyperparameter
 from keras_revopt.records.parameters import CONTINUOUS, Range
 from keras_revopt.tuner.hyperparameters import HyperParameters
+from keras_revopt.unroll.hyperparameters import as_floats
 
 NUDGE = 2e-3  # of a float's range, on its own scale
 
@@ -49,10 +50,15 @@ def logging_reads(hp: HyperParameters, log: dict[str, Any]) -> HyperParameters:
 class Watching(HyperParameters):
     """A view of `hp` whose floats are the scalar `tensors`, which `tape` watches."""
 
-    def __init__(self, hp: HyperParameters, tape: tf.GradientTape | None = None) -> None:
+    def __init__(
+        self,
+        hp: HyperParameters,
+        tape: tf.GradientTape | None = None,
+        unwatched: Collection[str] = (),
+    ) -> None:
         vars(self).update(vars(hp))
         self.tensors: dict[str, tf.Tensor] = {}
-        self._tape = tape
+        self._tape, self._unwatched = tape, unwatched
 
     def _retrieve(self, entry: Any) -> Any:
         value = super()._retrieve(entry)
@@ -68,7 +74,7 @@ class Watching(HyperParameters):
     def _tensor(self, name: str) -> tf.Tensor:
         if name not in self.tensors:
             self.tensors[name] = tf.constant(self.values[name], keras.config.floatx())
-            if self._tape:
+            if self._tape and name not in self._unwatched:
                 self._tape.watch(self.tensors[name])
         return self.tensors[name]
 
@@ -126,11 +132,7 @@ def escaping(
 
 
 def _vectors(settings: Mapping[str, Any]) -> list[tf.Tensor]:
-    return [
-        tf.reshape(tf.cast(tf.convert_to_tensor(part, dtype_hint=tf.float64), tf.float64), [-1])
-        for name in sorted(settings)
-        for part in (settings[name] if name == "initial_weights" else [settings[name]])
-    ]
+    return [tf.reshape(part, [-1]) for part in tf.nest.flatten(as_floats(settings, tf.float64))]
 
 
 def _agrees(*vectors: Any) -> bool:

@@ -8,6 +8,7 @@ import pytest
 
 import keras_revopt as kr
 from keras_revopt.tuner.workers import Roster
+from tests.tuner import regression
 from tests.tuner.tuners import PROCESSES, bowl, search, search_bowl, take_part
 
 
@@ -90,6 +91,15 @@ def test_a_workers_bug_ends_the_chief_with_the_real_error(tmp_path, start, port)
     finish(start(take_part, "tuner0", port, tmp_path, False, "raise"), chief)
     assert "ZeroDivisionError: the real cause" in (tmp_path / "chief.error").read_text()
     assert len(outcomes(tmp_path)) == 6
+
+
+def test_gradients_cross_from_a_worker_to_the_chief(tmp_path, start, port):
+    finish(*[start(regression.take_part, role, port, tmp_path) for role in ("chief", "tuner0")])
+    tuner = regression.make(tmp_path)
+    assert len(tuner.study.trials) == 2
+    for trial in tuner.study.trials:
+        regression.check(trial)
+    regression.check_best_model(tuner)
 
 
 def test_the_chiefs_own_busy_time_does_not_count_against_workers():

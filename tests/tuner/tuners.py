@@ -57,14 +57,18 @@ def search_bowl(directory, trials, stock):
     search(bowl, directory, stock, max_trials=trials)
 
 
-def take_part(role, port, directory, stock, behaviour="work"):
-    """Plays the chief or a worker of a search on this machine."""
+def assume(role, port):
+    """Makes this process the chief or a worker of a search on this machine."""
     os.environ.update(
         KERASTUNER_TUNER_ID=role,
         KERASTUNER_ORACLE_IP="127.0.0.1",
         KERASTUNER_ORACLE_PORT=str(port),
         no_grpc_proxy="127.0.0.1",
     )
+
+
+def take_part(role, port, directory, stock, behaviour="work"):
+    assume(role, port)
 
     def function(hp):
         (directory / f"{role}.began").write_text(repr(hp.values))
