@@ -32,7 +32,7 @@ def compile_training(task, model):
             tape.watch(weights)
             prediction = model.stateless_call(weights, [], x, training=True)[0]
             if task.loss:
-                loss = task.loss(y, prediction, h["smoothing"])
+                loss = tf.reduce_mean(task.loss(y, prediction, h["smoothing"]))
                 loss += task.penalty(weights, h["l2"])
             else:
                 loss = tf.reduce_mean(tf.square(prediction - y))

@@ -6,6 +6,16 @@ import tensorflow as tf
 from plain_training import compile_loss, compile_training
 
 import keras_revopt as kr
+from keras_revopt.benchmarks.searcher import StudySearcher
+from keras_revopt.tuner.thrift import worth_differentiating
+
+
+class WithHypergradients(StudySearcher):
+    """The search of `HypergradientTuner`, on trainers that all the seeds can share."""
+
+    def tell(self, metrics, backward):
+        wanted = worth_differentiating(self.study.history(), "loss", metrics["loss"])
+        super().tell(metrics, backward() if wanted else None)
 
 
 class Trials:
@@ -33,15 +43,15 @@ class Trials:
         return {"loss": loss if loss < self.task.ceiling else self.task.ceiling, "test": test}
 
     def differentiated(self, settings):
+        """The metrics, and a function that makes the backward pass."""
         model, floats = self._prepare(settings)
         trainer, (training, validation, test) = self._trainer(model), self.task.splits
         with tf.GradientTape() as tape:
             tape.watch(floats)
             state = trainer.train(*training, self.task.hyperparameters(floats, model))
             loss = trainer.evaluate(state, *validation)
-        slopes = {name: float(slope) for name, slope in tape.gradient(loss, floats).items()}
         metrics = {"loss": float(loss), "test": self._loss(model)(list(state.weights), test)}
-        return metrics, {"loss": slopes}
+        return metrics, lambda: {"loss": tape.gradient(loss, floats)}
 
     def _prepare(self, settings):
         floats = {name: tf.constant(settings[name], "float32") for name in self.floats}

@@ -48,7 +48,7 @@ class Task:
 
 def smoothed_cross_entropy(y, prediction, smoothing):
     target = (1 - smoothing) * y + smoothing / 10
-    return -tf.reduce_mean(tf.reduce_sum(target * tf.nn.log_softmax(prediction), -1))
+    return -tf.reduce_sum(target * tf.nn.log_softmax(prediction), -1)
 
 
 def kernel_penalty(weights, l2):

@@ -18,7 +18,6 @@ _METHODS = "default, sobol, random, or MODULE:NAME for your own"
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line, and returns its exit status."""
     args = _parser().parse_args(argv)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
         status = args.action(args) or 0
         sys.stdout.flush()
@@ -55,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     for lister in (trials, best):
         lister.add_argument("--json", action="store_true", help="a line of JSON for each trial")
     report.add_argument("-o", "--output", default="report.html", help="default: %(default)s")
+    report.add_argument("--no-model", action="store_true", help="only the observations; quicker")
 
     command("problems", _problems, "list the benchmark problems")
     run = command("benchmark", _benchmark, "compare search methods over many seeds")
@@ -116,8 +116,10 @@ def _list(history: Any, trials: Sequence[Any], as_json: bool) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
+    _quieten_tensorflow()
     study = kr.Study.load(args.directory, read_only=True)
-    _write(f"Wrote {kr.report(study, args.output, verbose=int(not args.quiet))}")
+    path = kr.report(study, args.output, verbose=int(not args.quiet), model=not args.no_model)
+    _write(f"Wrote {path}")
 
 
 def _problems(args: argparse.Namespace) -> None:
@@ -131,6 +133,7 @@ def _problems(args: argparse.Namespace) -> None:
 def _benchmark(args: argparse.Namespace) -> None:
     from keras_revopt.benchmarks.catalogue import find
 
+    _quieten_tensorflow(runs_users_code=":" in "".join(args.problems + args.methods))
     problems = [find(_imported(name) if ":" in name else name) for name in args.problems]
     problems = [replace(problem, trials=args.trials or problem.trials) for problem in problems]
     methods = {name: _method(name) for name in args.methods}
@@ -156,6 +159,13 @@ def _tabulate(args: argparse.Namespace, get_runs: Any) -> None:
             _write(_printable(line))
         if args.plot:
             page.write(kr.benchmarks.plot(runs, args.against).to_html())
+
+
+def _quieten_tensorflow(runs_users_code: bool = False) -> None:
+    if "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        if not runs_users_code:  # oneDNN announces itself at any level, and skips float64 anyway
+            os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 
 def _method(name: str) -> Any:

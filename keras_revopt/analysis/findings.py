@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_revopt.analysis.arms import has_arms
+from keras_revopt.analysis import listing
+from keras_revopt.analysis.arms import arm_effects, has_arms
 from keras_revopt.analysis.diagnostics import at_bounds, cross_validate
 from keras_revopt.analysis.style import show
 from keras_revopt.analysis.view import Source, View
@@ -13,6 +14,7 @@ LEAST_TO_JUDGE = 8  # with fewer results, a good rank correlation is too often l
 WELL, ROUGHLY = 0.7, 0.4  # rank correlations
 LEAST_COVERAGE = 0.8
 CONTENDERS = 256
+SURE = 0.95
 
 
 class Finding(NamedTuple):
@@ -27,11 +29,7 @@ def findings(study: Source) -> list[Finding]:
     """What a reader should know before trusting the study's best trial and its plots."""
     view = View.of(study)
     if has_arms(view):
-        detail = "A single result may be lucky, so all results of an arm are pooled."
-        return [
-            Finding("The best arm is the one with the best estimate.", detail, True),
-            *_failures(view),
-        ]
+        return [*_against_control(view), *_failures(view)]
     verdicts = [_judge(view, metric) for metric in view.goal_metrics]
     return [*verdicts, *_luck(view), *_bounds(view), *_failures(view)]
 
@@ -60,6 +58,22 @@ def _judge(view: View, metric: str) -> Finding:
         advice = "Read its plots for broad trends only."
         return Finding(f"The model predicts {metric} roughly.", f"{evidence} {advice}", False)
     return Finding(f"The model predicts {metric} well.", evidence, True)
+
+
+def _against_control(view: View) -> list[Finding]:
+    if (best := listing.best(view)) is None:
+        return []
+    arms = arm_effects(view)
+    key = view.space.key(best.parameters)
+    chosen = next(arm for arm in arms if view.space.key(arm.parameters) == key)
+    if chosen.is_control:
+        chance = max(arm.chance_better for arm in arms)
+        detail = f"The likeliest other arm beats it with a chance of {chance:.0%}."
+        return [Finding("The control is the best arm so far.", detail, chance <= 1 - SURE)]
+    detail = f"The chance that it does is {chosen.chance_better:.0%}."
+    if chosen.chance_better >= SURE:
+        return [Finding("The best arm very likely beats the control.", detail, True)]
+    return [Finding("The best arm may not beat the control.", f"{detail} Keep measuring.", False)]
 
 
 def _luck(view: View) -> list[Finding]:

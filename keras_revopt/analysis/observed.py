@@ -42,10 +42,11 @@ def plot_progress(study: Source, metric: str | None = None) -> Figure:
         if (rows := np.flatnonzero(mask)).size:
             trace = markers(view, name, view.trials(rows), rows, heights[rows], **marker)
             traces.append({**trace, "yaxis": "y2" if name == "failed" else "y"})
+    tick_step = 1 if len(values) < 10 else None
     return style.figure(
         title,
         traces,
-        xaxis={"title": {"text": "trial"}, "zeroline": False, "tickformat": "d"},
+        xaxis={"title": {"text": "trial"}, "zeroline": False, "dtick": tick_step},
         yaxis={"title": {"text": text(metric)}, "type": style.axis_type(values)},
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
         legend=style.LEGEND_BELOW,

@@ -11,7 +11,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from keras_revopt.analysis import listing, modelled, observed, style
+from keras_revopt.analysis import listing, modelled, observed, schedules, style
 from keras_revopt.analysis.arms import has_arms, plot_arm_effects
 from keras_revopt.analysis.diagnostics import importance
 from keras_revopt.analysis.findings import findings
@@ -33,22 +33,31 @@ _POLICY = (
 Card = list[tuple[str, Callable[[], Figure]]]
 
 
-def report(study: Study, path: str | os.PathLike[str], verbose: int = 1) -> Path:
+def report(
+    study: Study, path: str | os.PathLike[str], verbose: int = 1, model: bool = True
+) -> Path:
     """Writes the study as one HTML page that opens offline, and returns its path.
 
     The page leads with the best configuration and how far the model can be trusted. The plots
     and a table of all trials follow. An earlier page at `path` stays until the new one is whole.
 
+    Args:
+        study: Any study; it may be running.
+        path: A file whose name ends in `.html`.
+        verbose: 0 hides the progress bar.
+        model: False shows only what was observed, which takes no fit and no TensorFlow.
+
     Example:
         >>> kr.report(study, "report.html")  # doctest: +SKIP
     """
     library = style.plotly("offline").get_plotlyjs()
-    view = View(study)
+    view = View(study, model)
     with replacing(path) as (target, file):
+        _fit(view, verbose)
         layout = [[card for card in row if card] for row in _layout(view)]
         cards = [card for row in layout for card in row]
         figures: list[list[Any]] = [[] for _ in cards]
-        with progress("Report", sum(map(len, cards)), verbose) as advance:
+        with progress("Plots", sum(map(len, cards)), verbose) as advance:
             for card, drawn in zip(cards, figures, strict=True):
                 for _, draw in card:
                     drawn.append(json.loads(draw().to_json()))
@@ -75,14 +84,29 @@ def report(study: Study, path: str | os.PathLike[str], verbose: int = 1) -> Path
     return target
 
 
+def _fitted(view: View) -> list[str]:
+    """The metrics whose model is shown."""
+    return [] if has_arms(view) else [m for m in view.goal_metrics if not view.obstacle(m)]
+
+
+def _fit(view: View, verbose: int) -> None:
+    """Does the slow part ahead of the plots, so that it has a progress bar too."""
+    metrics = _fitted(view)
+    with progress("Models", len(metrics), verbose if metrics else 0) as advance:
+        for metric in metrics:
+            importance(view, metric)
+            advance("")
+
+
 def _layout(view: View) -> list[list[Card]]:
     """The rows of cards."""
-    objectives, goals = view.objectives, view.goal_metrics
-    fitted = [] if has_arms(view) else [metric for metric in goals if not view.obstacle(metric)]
+    objectives, goals, fitted = view.objectives, view.goal_metrics, _fitted(view)
 
     def each(plot: Callable[..., Figure], metrics: list[str]) -> Card:
         return [(metric, partial(plot, view, metric)) for metric in metrics]
 
+    if has_arms(view):  # Single results of arms are noise, so the plots of trials would mislead.
+        return [[each(plot_arm_effects, goals)]]
     slices: Card = []
     contours: Card = []
     for metric in fitted:
@@ -97,12 +121,24 @@ def _layout(view: View) -> list[list[Card]]:
         for x, y in itertools.islice(itertools.combinations(goals, 2), MOST_METRIC_PAIRS)
     ]
     return [
-        [each(plot_arm_effects, goals if has_arms(view) else [])],
         [each(observed.plot_progress, objectives), each(modelled.plot_cross_validation, fitted)],
         [fronts],
+        [_refined(view)],
         [each(modelled.plot_importance, fitted), slices],
         [contours],
         [each(observed.plot_parallel_coordinates, objectives)],
+    ]
+
+
+def _refined(view: View) -> Card:
+    """The schedules that the best trial learned by gradient descent, if it did."""
+    tables = view.ranking[0].extras.get("refined") if view.ranking else None
+    if not isinstance(tables, dict):
+        return []
+    return [
+        (name, partial(schedules.plot_schedule, table, name))
+        for name, table in tables.items()
+        if schedules.is_schedule(table)
     ]
 
 

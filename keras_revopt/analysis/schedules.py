@@ -8,6 +8,8 @@ import numpy as np
 from keras_revopt.analysis import style
 from keras_revopt.analysis.style import Figure, text
 
+MOST_LINES = 1000
+
 
 def plot_schedule(
     values: Any, name: str = "learning_rate", layers: Sequence[str] | None = None
@@ -52,6 +54,15 @@ def plot_hypergradients(
     ticks = {"tickvals": list(range(len(names))), "ticktext": names, "autorange": "reversed"}
     height = max(360, 120 + 18 * len(names))
     return style.figure(title, [heat_map], xaxis_title="step", yaxis=ticks, height=height)
+
+
+def is_schedule(values: Any) -> bool:
+    """Whether these are numbers of shape `[steps]` or `[steps, layers]`, for several steps."""
+    try:
+        array = np.asarray(values, dtype=float)
+    except (TypeError, ValueError):
+        return False
+    return array.ndim in (1, 2) and len(array) > 1 and 0 < array[0].size <= MOST_LINES
 
 
 def _columns(values: Any, name: str, layers: Sequence[str] | None) -> tuple[np.ndarray, list[str]]:

@@ -19,13 +19,14 @@ LEAST_RESULTS = 3
 class View:
     """Fixes the trials, so that all plots of a running study agree and share their fits."""
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: Study, model: bool = True) -> None:
         if not isinstance(study, Study):
             raise TypeError(
                 "Expected a Study: kr.Study.load(directory), or tuner.oracle.study. "
                 f"Received: {study!r}"
             )
         self.study, self.history = study, study.history()
+        self._model = model
         self.space, self.goals = self.history.space, self.history.goals
         goals: list[Any] = [*self.goals.constraints, *self.goals.objectives]
         self._signs = {goal.name: goal.sign for goal in goals}
@@ -72,6 +73,8 @@ class View:
         """Why a model of the metric would say nothing; None if it can be fitted."""
         values = self.history.values(metric)
         values = values[np.isfinite(values)]
+        if not self._model:
+            return "The model was left out of this report."
         if not self.searched:
             return "No parameter is searched."
         if len(values) < LEAST_RESULTS:

@@ -85,6 +85,8 @@ from keras_revopt.cli import main
 for line in (["trials", {str(tmp_path)!r}], ["best", {str(tmp_path)!r}], ["problems"]):
     assert main(line) == 0
 assert not {{"tensorflow", "keras", "scipy", "plotly", "sklearn", "pandas"}} & set(sys.modules)
+assert main(["report", {str(tmp_path)!r}, "--no-model", "-o", {str(tmp_path / "a.html")!r}]) == 0
+assert "tensorflow" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
     helped = subprocess.run([sys.executable, "-m", "keras_revopt", "--help"], capture_output=True)

@@ -1,3 +1,4 @@
+import re
 import shutil
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 
 import keras_revopt as kr
 from keras_revopt.analysis import observed
+from keras_revopt.benchmarks.problem import one_of
 from tests.analysis import studies
 from tests.analysis.studies import MARKUP
 
@@ -82,6 +84,25 @@ def test_no_trial_or_one(visit, count, heading):
     page = visit(studies.plane(count))
     assert page.inner_text("#best h2") == heading
     assert "cannot be judged" in page.inner_text("#findings")
+
+
+def test_the_best_trials_learned_schedule_and_the_best_arm_are_shown(tmp_path):
+    def page(study):
+        return kr.report(study, tmp_path / "report.html", verbose=0).read_text(encoding="utf-8")
+
+    study = studies.plane(0)
+    refined = {"learning_rate": [[0.1, 0.2]] * 5, "scalar": 0.5, "ragged": [[1], []]}
+    study.tell(study.ask()[0], {"loss": 1.0}, extras={"refined": refined})
+    assert re.findall(r"Schedule of (\w+)", page(study)) == ["learning_rate"]
+
+    study = kr.Study([one_of("arm", ["steady", "lucky"]) | {"control": "steady"}], {"gain": "max"})
+    study.attach([{"arm": "steady", "gain": 5.0 + i % 2} for i in range(20)])
+    study.attach([{"arm": "lucky", "gain": 0.0 if i else 9.0} for i in range(20)])
+    assert study.best().parameters == {"arm": "lucky"}
+    assert re.findall(r"<dd[^>]*>(\w+)</dd>", page(study)) == ["steady"]
+    assert "The control is the best arm so far." in page(study)
+    study.attach([{"arm": "lucky", "gain": 9.0 + i % 2} for i in range(100)])
+    assert "The best arm very likely beats the control." in page(study)
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):
