@@ -23,6 +23,7 @@ _HOMES = {
     "rewind": "optimizers",
     "UnrolledTrainer": "unroll",
     "descend": "unroll",
+    "LearnedSchedule": "unroll",
     "Study": "study",
     "optimize": "loop",
     "BayesianOracle": "tuner",

@@ -1,0 +1,82 @@
+"""A trainer as a SavedModel."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import keras
+import tensorflow as tf
+
+from keras_revopt.unroll.batches import unpack
+from keras_revopt.unroll.program import Tensor
+
+if TYPE_CHECKING:
+    from keras_revopt.unroll.trainer import UnrolledTrainer
+
+_PARTS = ("x", "y", "sample_weight")
+
+
+def write(
+    trainer: "UnrolledTrainer",
+    path: str | os.PathLike[str],
+    training_data: Any,
+    validation_data: Any,
+    hyperparameters: Mapping[str, Any],
+) -> None:
+    data = [unpack(training_data, "training_data"), unpack(validation_data, "validation_data")]
+    if any(isinstance(parts[0], tf.data.Dataset) for parts in data):
+        raise ValueError(
+            "An exported trainer takes its data as tensors. Received: a tf.data.Dataset. "
+            "Pass arrays of the shapes that it will be called with."
+        )
+    unrolling = trainer._current()
+    training, validation = map(unrolling.checked, data)
+    given = unrolling.as_tensors(hyperparameters)
+    parts = {
+        **dict(zip(_PARTS, training, strict=True)),
+        **dict(zip([f"{name}_val" for name in _PARTS], validation, strict=True)),
+    }
+    inputs = {**{name: part for name, part in parts.items() if part is not None}, **given}
+    specs = [
+        tf.TensorSpec(
+            [None, *t.shape[1:]] if "_val" in name and name not in given else t.shape, t.dtype, name
+        )
+        for name, t in _by_name(inputs).items()
+    ]
+
+    def unflattened(flat: tuple) -> tuple[tuple, tuple, dict[str, Any]]:
+        values = tf.nest.pack_sequence_as(inputs, flat)
+        training, validation = (tuple(values.get(n + end) for n in _PARTS) for end in ("", "_val"))
+        return training, validation, {name: values[name] for name in given}
+
+    def loss(*flat: Tensor) -> dict[str, Tensor]:
+        (x, y, sample_weight), validation, values = unflattened(flat)
+        with tf.GradientTape(watch_accessed_variables=False):  # so that nothing is kept
+            state = trainer.train(x, y, values, sample_weight)
+            return {"loss": trainer.evaluate(state, *validation), "diverged_at": state.diverged_at}
+
+    def hypergradients(*flat: Tensor) -> dict[str, Tensor]:
+        result = trainer.hypergradients(*unflattened(flat))
+        return {
+            "loss": result.loss,
+            "diverged_at": result.diverged_at,
+            **_by_name(result.gradients),
+        }
+
+    archive = keras.export.ExportArchive()
+    archive.track(trainer.model)
+    for signature in (hypergradients, loss):
+        function = tf.function(signature, input_signature=specs, autograph=False)
+        function.get_concrete_function()
+        archive.add_endpoint(signature.__name__, function)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    archive.write_out(os.fspath(path), options, verbose=False)
+
+
+def _by_name(nest: dict[str, Any]) -> dict[str, Tensor]:
+    """Flat, in `tf.nest`'s order. The parts of a list or dictionary are `x_0`, `x_image`, ..."""
+    named = {}
+    for name in sorted(nest):
+        for path, tensor in keras.tree.flatten_with_path(nest[name]):
+            named["_".join(map(str, [name, *path]))] = tensor
+    return named

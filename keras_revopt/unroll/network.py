@@ -1,0 +1,219 @@
+"""A Keras model as pure functions of one flat vector of weights."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_revopt.unroll.program import Nest, Tensor
+
+STEP = "step"
+
+
+class Network:
+    """The model's losses, with every variable passed in and every update returned.
+
+    Attributes:
+        trainable: The variables that training moves.
+        others: All else that the losses read: frozen weights, statistics, seeds, and any Keras
+            variable from outside the model that a trace has met.
+        names: The hyperparameters that the user's `loss` and `penalty` take.
+        devices: Those that share each batch.
+    """
+
+    def __init__(self, model: Any, loss: Callable | None, penalty: Callable | None) -> None:
+        self.model, self._loss, self._penalty = model, loss, penalty
+        self.trainable = list(model.trainable_variables)
+        self.others = list(model.non_trainable_variables)
+        self.sizes = [variable.shape.num_elements() for variable in self.trainable]
+        self.size = sum(self.sizes)
+        wide = any(variable.dtype == "float64" for variable in self.trainable)
+        self.dtype = tf.float64 if wide else tf.float32
+        self._loss_reads, self._penalty_reads = _extras(loss, 2), _extras(penalty, 1)
+        self.names = {**self._loss_reads, **self._penalty_reads}
+        self.names.pop(STEP, None)
+        self.devices: Sequence[str] = ()
+        self.couples_examples = False
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One tensor for each trainable variable, as a flat vector."""
+        return tf.concat([tf.reshape(tf.cast(t, self.dtype), [-1]) for t in tensors], 0)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        pieces = zip(tf.split(flat, self.sizes), self.trainable, strict=True)
+        return [tf.cast(tf.reshape(piece, v.shape), v.dtype) for piece, v in pieces]
+
+    def spread(self, values: Tensor) -> Tensor:
+        """`[1]` as a scalar, or `[variables]` with each value repeated over its variable."""
+        if values.shape[0] == 1:
+            return tf.reshape(values, [])
+        pieces = zip(tf.unstack(values), self.sizes, strict=True)
+        return tf.concat([tf.fill([size], value) for value, size in pieces], 0)
+
+    def training_loss(
+        self, weights: list[Tensor], others: list[Tensor], batch: Nest, named: Mapping[str, Nest]
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """The loss that `fit` minimizes, and new values by position in `others`."""
+        x, y, sample_weight = batch
+        with self._scope(weights, others) as scope:
+            prediction = self._predict(x, training=True)
+            self.couples_examples |= bool(scope.losses)
+            if self._loss is None:
+                loss = self.model._compute_loss(x, y, prediction, sample_weight, training=True)
+            else:
+                values = self._loss(y, prediction, **_pick(named, self._loss_reads))
+                loss = _Mean(values, self.dtype.name)(0.0, prediction, sample_weight)
+                loss += self._total(self.model.losses)
+            terms = [loss]
+            if self._penalty is not None:
+                terms.append(self._penalty(list(weights), **_pick(named, self._penalty_reads)))
+        for variable in self.trainable:
+            if id(variable) in scope.assigned:
+                raise ValueError(
+                    "Only the optimizer may change a trainable variable during an unrolled run. "
+                    f"Received: a layer that assigns '{variable.path}' when it is called. Use a "
+                    "constraint on that variable instead."
+                )
+        updates = {
+            index: tf.ensure_shape(scope.get_current_value(variable), variable.shape)
+            for index, variable in enumerate(self.others)
+            if id(variable) in scope.assigned
+        }
+        return self._total(terms), updates
+
+    def validation_loss(
+        self, weights: list[Tensor], others: list[Tensor], batch: Nest, metric: Callable | None
+    ) -> Tensor:
+        """The compiled loss, or the mean of `metric`, in inference mode and without penalties."""
+        x, y, sample_weight = batch
+        model = self.model
+        with self._scope(weights, others) as scope:
+            prediction = self._call(x, training=False)
+            if metric is not None:
+                values = metric(y, prediction)
+                return _Mean(values, self.dtype.name)(0.0, prediction, sample_weight)
+            # A model with no compiled loss states its whole loss through `add_loss`.
+            added = scope.losses if model._compile_loss is None else []
+            with _swapped(
+                model, "_losses_override", added or [tf.zeros([], keras.config.floatx())]
+            ):
+                loss = model._compute_loss(x, y, prediction, sample_weight, training=False)
+            return tf.cast(tf.reduce_mean(loss), self.dtype)
+
+    def _total(self, terms: Nest) -> Tensor:
+        sums = (tf.cast(tf.reduce_sum(term), self.dtype) for term in tf.nest.flatten(terms))
+        return sum(sums, tf.zeros([], self.dtype))
+
+    def _call(self, x: Nest, training: bool) -> Nest:
+        model = self.model
+        return model(x, training=training) if model._call_has_training_arg else model(x)
+
+    def _predict(self, x: Nest, training: bool) -> Nest:
+        rows, count = tf.nest.flatten(x)[0].shape[0], len(self.devices)
+        if not 1 < count <= rows:
+            return self._call(x, training)
+        shards = []
+        for index, device in enumerate(self.devices):
+            share = slice(rows * index // count, rows * (index + 1) // count)
+            shard = tf.nest.map_structure(lambda tensor, share=share: tensor[share], x)
+            with tf.device(device):
+                shards.append(self._call(shard, training))
+        # The loss sees the whole batch, so that any reduction and mask match one device.
+        return tf.nest.map_structure(_gathered, *shards)
+
+    @contextmanager
+    def _scope(self, weights: list[Tensor], others: list[Tensor]) -> Iterator["_Scope"]:
+        pairs = [
+            *zip(self.trainable, weights, strict=True),
+            *zip(self.others, others, strict=False),
+        ]
+        with ExitStack() as stack:
+            for layer in self.model._flatten_layers():
+                if layer.compute_dtype in ("float16", "bfloat16"):
+                    # Second derivatives do not survive 16 bits.
+                    policy = keras.DTypePolicy("float32")
+                    stack.enter_context(_swapped(layer, "_dtype_policy", policy))
+                if getattr(layer, "use_cudnn", False):  # whose kernels have no second derivative
+                    stack.enter_context(_swapped(layer, "use_cudnn", False))
+                stack.enter_context(_swapped(layer, "_loss_ids", set()))
+                stack.enter_context(_swapped(layer, "_losses", []))
+            scope = stack.enter_context(_Scope(pairs))
+            yield scope
+        known = {id(v) for v in [*self.others, *self.model.metrics_variables]}
+        self.others += [v for key, v in scope.strangers.items() if key not in known]
+
+
+class _Scope(keras.StatelessScope):
+    """Notes which variables are assigned, and which are read without having been passed in."""
+
+    def __init__(self, pairs: list[tuple[Any, Tensor]]) -> None:
+        super().__init__(pairs, collect_losses=True)
+        self.assigned: set[int] = set()
+        self.strangers: dict[int, Any] = {}
+
+    def add_update(self, update: tuple[Any, Tensor]) -> None:
+        self.assigned.add(id(update[0]))
+        super().add_update(update)
+
+    def get_current_value(self, variable: Any) -> Tensor:
+        if id(variable) not in self.state_mapping:
+            self.strangers[id(variable)] = variable
+            self.state_mapping[id(variable)] = tf.zeros(variable.shape, variable.dtype)
+        return super().get_current_value(variable)
+
+
+class _Mean(keras.losses.Loss):
+    """Reduces given per-example values as Keras reduces a loss: with masks and weights."""
+
+    def __init__(self, values: Tensor, dtype: str) -> None:
+        super().__init__(name="mean", dtype=dtype)
+        self._values = values
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        if sample_weight is not None and tf.convert_to_tensor(self._values).shape.rank == 0:
+            raise ValueError(
+                "With `sample_weight`, a loss or metric must return one value for each example. "
+                "Received: a scalar. Leave the mean to the trainer."
+            )
+        return super().__call__(y_true, y_pred, sample_weight)
+
+    def call(self, y_true: Any, y_pred: Any) -> Tensor:
+        return tf.cast(self._values, self.dtype)
+
+
+@contextmanager
+def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    # Through `__dict__`, since Keras tracks and locks attributes that are set.
+    before, owner.__dict__[name] = owner.__dict__[name], value
+    try:
+        yield
+    finally:
+        owner.__dict__[name] = before
+
+
+def _gathered(*shards: Tensor) -> Tensor:
+    whole = tf.concat(shards, 0)
+    for attribute in ("_keras_mask", "_keras_logits"):
+        parts = [getattr(shard, attribute, None) for shard in shards]
+        if parts[0] is not None:
+            setattr(whole, attribute, tf.concat(parts, 0))
+    return whole
+
+
+def _extras(function: Callable | None, positional: int) -> dict[str, bool]:
+    """The arguments after the first `positional`, and whether each is required."""
+    if function is None or isinstance(function, keras.losses.Loss):
+        return {}
+    extras = list(inspect.signature(function).parameters.values())[positional:]
+    return {
+        extra.name: extra.default is extra.empty
+        for extra in extras
+        if extra.kind not in (extra.VAR_KEYWORD, extra.VAR_POSITIONAL)
+    }
+
+
+def _pick(named: Mapping[str, Nest], names: Mapping[str, bool]) -> dict[str, Nest]:
+    return {name: named[name] for name in names if name in named}
