@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 INITIAL_TRIALS = 4
 INITIAL_TRIALS_WITH_GRADIENTS = 3
 LARGEST_JOINT_BATCH = 512  # columns in all
+MOST_PENDING = 128  # the latest, so that the time of a large batch grows only linearly
 
 
 @dataclass(frozen=True)
@@ -151,12 +152,13 @@ class Bayesian:
         goals, space = request.goals, request.space
         results = [request.values(name) for name in signs(goals)]
         results = [values[np.isfinite(values)] for values in results]
-        informed = all(map(len, results)) and any(v.min() < v.max() for v in results)
-        count = request.count
+        count, wanted, failures = request.count, self._initial_count(request), request.failed.sum()
+        # Equal results give nothing to steer by, unless other trials have failed.
+        informed = all(map(len, results)) and (
+            failures >= wanted or any(v.min() < v.max() for v in results)
+        )
         if informed and space.width:
-            count = min(
-                self._initial_count(request) - len(results[0]) - request.running.sum(), count
-            )
+            count = min(wanted - len(results[0]) - request.running.sum() - failures // 2, count)
         if count <= 0:
             return np.empty((0, space.width))
         points = Sobol()(request)[:count]
@@ -179,27 +181,29 @@ class Bayesian:
         scales = np.min([np.asarray(fit.length_scales) for fit in beliefs.objectives], axis=0)
         box = self._box(request, beliefs, scales)
         domain = SpaceDomain(space, np.r_[request.points, chosen], rng, box)
-        leaders = beliefs.points[: 3 if len(beliefs.objectives) == 1 else 16]
+        confirmed = beliefs
+        hinted = fidelity.with_hints(request, beliefs) if space.fidelity else beliefs
+        leaders = hinted.points[: 3 if len(beliefs.objectives) == 1 else 16]
 
         def scorer(others: np.ndarray, q: int = 1, support: np.ndarray | None = None) -> Scorer:
-            pending = fidelity.at_target(space, np.r_[request.points[request.running], others])
-            return Scorer(acquisition, beliefs, pending, rng, q, support)
+            pending = np.r_[request.points[request.running], others][-MOST_PENDING:]
+            return Scorer(acquisition, beliefs, fidelity.at_target(space, pending), rng, q, support)
 
         first = len(chosen)
         while len(chosen) < request.count:
+            earlier = np.r_[request.points[~request.failed], chosen]
+            is_cheap = space.fidelity and not fidelity.is_due(space, earlier, models.log_cost())
+            beliefs = hinted if is_cheap else confirmed
             pools, support = domain.pools(leaders, scales), None
             if acquisition.support:
                 support = rng.permutation(np.concatenate(pools))[: acquisition.support]
             point = best_point(scorer(chosen, support=support), domain, pools, scales)
             if point is None:
                 break
-            if space.fidelity:
+            if is_cheap:
                 options = fidelity.levels(space, point)
-                earlier = np.r_[request.points[~request.failed], chosen]
-                fit, log_cost = beliefs.objectives[0], models.log_cost()
-                point = fidelity.choose(
-                    request, earlier, options[domain.is_open(options)], fit, log_cost
-                )
+                options = options[domain.is_open(options)]
+                point = fidelity.choose(space, options, beliefs.objectives[0], models.log_cost())
             domain.close(point)
             chosen = np.r_[chosen, point[None]]
 

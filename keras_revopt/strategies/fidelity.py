@@ -1,13 +1,19 @@
 """At which fidelity to run a configuration that was chosen for its promise at the target."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from keras_revopt.records import History, Space
+from keras_revopt.acquisition import Beliefs
+from keras_revopt.records import History, Space, non_dominated
 from keras_revopt.surrogates import Fit
 
 LEVELS = 6
 OVERHEAD = 0.03  # without a cost metric, a trial costs this plus its share of the target fidelity
-LEAST_SHARE = 0.25  # of the cost so far is spent at the target, where the recommendation is made
+# Cheap trials may cost this many full ones at first, and this many more for each full one.
+HEAD_START, CHEAP_PER_FULL = 1.5, 0.75
+LONGEST_WAIT = 14  # trials between two at the target, however cheap they are
+HINTS = 32
 
 
 def at_target(space: Space, points: np.ndarray) -> np.ndarray:
@@ -29,7 +35,7 @@ def cheapened(space: Space, points: np.ndarray) -> np.ndarray:
     column, target = space.fidelity_column
     cheapest = float(target < 0.5)
     moved = points.copy()
-    moved[:, column] = cheapest + (target - cheapest) * points[:, column] ** 3
+    moved[:, column] = cheapest + (target - cheapest) * points[:, column] ** 2 / 2
     moved = space.snap(moved)
     return np.where(space.feasible(moved)[:, None], moved, points)
 
@@ -44,28 +50,44 @@ def levels(space: Space, point: np.ndarray) -> np.ndarray:
     return space.snap(points)
 
 
-def choose(
-    history: History, earlier: np.ndarray, options: np.ndarray, fit: Fit, log_cost: Fit | None
-) -> np.ndarray:
+def is_due(space: Space, earlier: np.ndarray, log_cost: Fit | None) -> bool:
+    """Whether the trial after `earlier` `[n, d]` must be at the target, to confirm the hints."""
+    confirmed = is_at_target(space, earlier)
+    if len(earlier) >= LONGEST_WAIT and not confirmed[-LONGEST_WAIT:].any():
+        return True
+    shares = _costs(space, earlier, log_cost) / _costs(space, at_target(space, earlier), log_cost)
+    return bool(shares[~confirmed].sum() > HEAD_START + CHEAP_PER_FULL * confirmed.sum())
+
+
+def with_hints(history: History, beliefs: Beliefs) -> Beliefs:
+    """`beliefs` in which a configuration that was only run cheaply may be the best, too.
+
+    A cheap trial is then worth running only where it may beat the other cheap ones.
+    """
+    told = np.isfinite(history.scores).all(1) & history.allowed
+    points = np.unique(np.r_[beliefs.points, at_target(history.space, history.points[told])], axis=0)
+    means = np.stack([fit.marginals(points)[0] for fit in beliefs.objectives], 1)
+    misses = np.zeros(len(points), bool)
+    for fit, bound, sign in beliefs.limits:
+        misses |= sign * (fit.marginals(points)[0] - fit.to_warped(bound)) > 0
+    order = np.lexsort((means[:, 0], ~non_dominated(-means), misses))
+    return replace(beliefs, points=points[order[: HINTS * len(beliefs.objectives)]])
+
+
+def choose(space: Space, options: np.ndarray, fit: Fit, log_cost: Fit | None) -> np.ndarray:
     """The option that explains most of the first one's variance for its cost.
 
     Args:
-        earlier: `[n, d]`, the trials that have run or will.
         options: `[k, d]`, one configuration at several fidelities, the target first.
     """
-    space, points = history.space, np.r_[options, earlier]
-    costs = (
-        _assumed_costs(space, points) if log_cost is None else np.exp(log_cost.predict(points)[0])
-    )
-    costs, spent = costs[: len(options)], costs[len(options) :]
-    if spent[is_at_target(space, earlier)].sum() < LEAST_SHARE * spent.sum():
-        return options[0]
     covariance = fit.joint(options)[2]
     explained = covariance[0] ** 2 / (np.abs(np.diag(covariance)) + fit.noise + 1e-12)
-    return options[np.argmax(explained / costs)]
+    return options[np.argmax(explained / _costs(space, options, log_cost))]
 
 
-def _assumed_costs(space: Space, points: np.ndarray) -> np.ndarray:
+def _costs(space: Space, points: np.ndarray, log_cost: Fit | None) -> np.ndarray:
+    if log_cost is not None:
+        return np.exp(log_cost.predict(points)[0])
     assert space.fidelity is not None and space.fidelity_column is not None
     column, target = space.fidelity_column
     if target >= 0.5 and getattr(space.fidelity, "numeric", True):

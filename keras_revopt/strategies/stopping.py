@@ -12,25 +12,28 @@ import numpy as np
 from keras_revopt.records import History, Objective, Trial
 from keras_revopt.strategies import fidelity
 
-LEAST_CURVES = 2  # completed ones, before any trial is stopped
 LEAST_REPORTS = 2
 MOST_CURVES = 64  # the latest are used
-HOPE = 1.0  # a trial goes on while an end this many deviations better than expected would count
+HOPE = 0.5  # a trial goes on while an end this many deviations better than expected would count
 # The gain's slopes for the distance behind, and for the recent fall continued in log(step).
 SLOPES, SLOPE_DEVIATIONS = np.array([0.2, 0.4]), np.array([0.2, 0.3])
 SCATTER = 0.2  # the prior deviation of the gain, as a share of the usual one
 
 
 def should_stop(history: History, trial: Trial) -> bool:
-    """Whether a feasible completed trial beats even a hopeful end of `trial`, in each objective."""
+    """Whether a feasible completed trial, in each objective, was ahead of `trial` at this step
+    and ended better than `trial` can hope to."""
     if len(trial.curve) < LEAST_REPORTS or not _at_target(history)[trial.number]:
         return False  # a cheap trial is run for its own value, not to win
-    hopes = []
+    rivals = history.pareto_front()
+    wins = np.ones(len(rivals), bool)
     for objective in history.goals.objectives:
-        mean, deviation = Forecaster(history, objective).forecast([trial], HOPE)[0]
-        hopes.append(mean - deviation)
-    rivals = -history.scores[[rival.number for rival in history.pareto_front()]]
-    return bool((rivals < hopes).all(1).any())
+        forecaster = Forecaster(history, objective)
+        likely, slack = forecaster.forecast([trial], HOPE)[0]
+        for place, rival in enumerate(rivals):
+            ends_lower = -objective.sign * rival.metrics[objective.name] < likely - slack
+            wins[place] &= ends_lower and not forecaster.is_ahead(trial, rival)
+    return bool(wins.any())
 
 
 def final_values(history: History, metric: str) -> tuple[np.ndarray, np.ndarray]:
@@ -64,7 +67,7 @@ class Forecaster:
     def forecast(self, trials: list[Trial], deviations: float = 1.0) -> np.ndarray:
         """`[n, 2]`: each trial's likely end, and how much better one `deviations` off would be.
 
-        Both are NaN while too few completed curves go beyond the trial's.
+        Both are NaN while no completed curve goes beyond the trial's.
         """
         ends, by_step = np.full((len(trials), 2), np.nan), defaultdict(dict)  # type: ignore[var-annotated]
         for position, trial in enumerate(trials):
@@ -73,10 +76,15 @@ class Forecaster:
                 by_step[steps[-1]][position] = steps, bests
         for step, curves in by_step.items():
             longer = [i for i, (steps, _) in enumerate(self._curves) if steps[0] < step < steps[-1]]
-            if len(longer) >= LEAST_CURVES:
+            if longer:
                 with np.errstate(all="ignore"):
                     ends[list(curves)] = self._from(step, longer, [*curves.values()], deviations)
         return ends
+
+    def is_ahead(self, trial: Trial, rival: Trial) -> bool:
+        """Whether `trial` is at least as good as `rival` was at the same step."""
+        (steps, bests), theirs = self._curve(trial), self._curve(rival)
+        return bool(len(theirs[0]) and bests[-1] <= np.interp(steps[-1], *theirs))
 
     def _from(
         self, step: float, longer: list[int], curves: list[tuple], deviations: float
@@ -92,12 +100,13 @@ class Forecaster:
         # Gains shrink towards the best end, so they are compared in logarithms from below it.
         lowest = min(finals.min(), seen[: len(known)].min())
         room = np.median([bests[0] for _, bests in known]) - lowest
-        room = max(room / 2, 1e-3 * abs(lowest), 1e-12)
+        room = max(room / 4, 1e-3 * abs(lowest), 1e-12)
         before, now = np.arcsinh((seen - lowest) / room).T
         gains = now[: len(known)] - np.arcsinh((finals - lowest) / room)
         features = np.c_[now, (before - now) * doublings]
-        features -= features[: len(known)].mean(0)
-        mean, deviation = _regress(features[: len(known)], gains, features[len(known) :])
+        weights = 1 / (1 + finals.argsort().argsort())  # it matters most to be right near the best
+        features -= np.average(features[: len(known)], 0, weights)
+        mean, deviation = _regress(features[: len(known)], gains, weights, features[len(known) :])
 
         now = now[len(known) :]
         likely = now - np.maximum(mean, min(gains.min(), 0.0))
@@ -115,17 +124,17 @@ class Forecaster:
 
 
 def _regress(
-    features: np.ndarray, gains: np.ndarray, queries: np.ndarray
+    features: np.ndarray, gains: np.ndarray, weights: np.ndarray, queries: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The predictive mean and deviation of the gain; `features` `[n, 2]` are centred."""
-    count, usual = len(gains), gains.mean()
+    count, usual = weights.sum(), np.average(gains, weights=weights)
     surprises = gains - usual - features @ SLOPES
     prior_scatter = (SCATTER * np.abs(gains).mean()) ** 2 + 1e-6
-    scatter = prior_scatter
+    scatter, weighted = prior_scatter, features.T * weights
     for _ in range(3):  # the prior's scatter counts as two more curves
-        covariance = np.linalg.inv(features.T @ features / scatter + np.diag(SLOPE_DEVIATIONS**-2))
-        change = covariance @ features.T @ surprises / scatter
-        scatter = (np.sum((surprises - features @ change) ** 2) + 2 * prior_scatter) / (count + 1)
+        covariance = np.linalg.inv(weighted @ features / scatter + np.diag(SLOPE_DEVIATIONS**-2))
+        change = covariance @ weighted @ surprises / scatter
+        scatter = (weights @ (surprises - features @ change) ** 2 + 2 * prior_scatter) / (count + 1)
     variance = scatter * (1 + 1 / count) + ((queries @ covariance) * queries).sum(1)
     return usual + queries @ (SLOPES + change), np.sqrt(variance)
 
