@@ -15,7 +15,7 @@ import keras_tuner
 import numpy as np
 from keras_tuner.engine.trial import Trial as TunerTrial
 from keras_tuner.src.engine import tuner_utils
-from keras_tuner.src.engine.tuner import maybe_compute_model_size
+from keras_tuner.src.engine.tuner import maybe_compute_model_size, maybe_distribute
 
 from keras_revopt.loop import search_progress
 from keras_revopt.study import Study
@@ -154,7 +154,12 @@ class BayesianTuner(keras_tuner.Tuner):
     def load_model(self, trial: TunerTrial) -> keras.Model:
         with warnings.catch_warnings():  # It gets a fresh optimizer, as it does in keras-tuner.
             warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-            return super().load_model(trial)
+            model = super().load_model(trial)
+        optimizer = getattr(model, "optimizer", None)
+        if optimizer is not None and not optimizer.built:  # Else its `.keras` file would not load.
+            with maybe_distribute(self.distribution_strategy):
+                optimizer.build(model.trainable_variables)
+        return model
 
     def _standard_errors(self) -> dict[str, float]:
         runs = [

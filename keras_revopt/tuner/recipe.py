@@ -60,7 +60,8 @@ class Recipe:
         if not callable(training):
             raise TypeError(
                 "`training` must be a function of `hp` that returns a dictionary, such as "
-                f"lambda hp: {{'learning_rate': hp.Float('rate', 0.001, 1.0)}}. Received: {training!r}"
+                "lambda hp: {'learning_rate': hp.Float('rate', 0.001, 1.0)}. "
+                f"Received: {training!r}"
             )
         self._function, self._options = training, options
         self._wanted = {"weights", "steps"} & set(inspect.signature(training).parameters)

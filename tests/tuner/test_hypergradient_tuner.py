@@ -46,10 +46,10 @@ def test_an_architecture_is_traced_once_and_a_resumed_search_is_the_same(tmp_pat
         traces.append(len(whole.study.trials) - 1)
         return regression.penalty(weights, l2)
 
-    state = random.getstate()
     whole = make(tmp_path / "a", choosing, max_trials=6, penalty=penalty)
-    assert random.getstate() == state
+    random.seed(1)
     whole.search(**DATA)
+    assert random.random() == random.Random(1).random()
     kinds = [trial.parameters["initializer"] for trial in whole.study.trials]
     assert set(traces) == {kinds.index(kind) for kind in kinds} and len(set(kinds)) == 2
 
