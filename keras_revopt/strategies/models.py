@@ -29,13 +29,13 @@ def sign_of(history: History, metric: str) -> float:
 
 def observations(history: History, metric: str, sign: float) -> Observations:
     """The finite results for `metric`, times `sign`."""
-    values, errors = stopping.final_values(history, metric)
+    values = stopping.final_values(history, metric)
     told = np.flatnonzero(np.isfinite(values))
     has_gradients = any(metric in trial.gradients for trial in history.trials)
     return Observations(
         points=history.points,
         values=sign * values + 0.0,  # no negative zero, so that f and -f give the same bits
-        errors=errors,
+        errors=history.standard_errors(metric),
         gradients=sign * history.gradients(metric) if has_gradients else None,
         groups=np.unique(history.space.owners, return_inverse=True)[1],
         fidelity=(history.space.fidelity_column or (None,))[0],

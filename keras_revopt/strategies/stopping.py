@@ -36,21 +36,23 @@ def should_stop(history: History, trial: Trial) -> bool:
     return bool(wins.any())
 
 
-def final_values(history: History, metric: str) -> tuple[np.ndarray, np.ndarray]:
-    """The values and standard errors `[n]` of `metric`, as if no trial had been stopped.
+def final_values(history: History, metric: str) -> np.ndarray:
+    """The values `[n]` of `metric`, as if no trial had been stopped.
 
-    A stopped trial's last report would make its configuration look worse than it is.
+    A stopped trial's last report would make its configuration look worse than it is. Its forecast
+    gets no standard error: the forecasts err together, so their order is far surer than each one,
+    and a search that took them for vague would keep returning to the worst of them.
     """
-    values, errors = history.values(metric), history.standard_errors(metric)
+    values = history.values(metric)
     objective = next((o for o in history.goals.objectives if o.name == metric), None)
     rows = np.flatnonzero(history.stopped & np.isfinite(values))
     if objective is None or not len(rows):
-        return values, errors
-    values, errors = values.copy(), errors.copy()
+        return values
+    values = values.copy()
     ends = Forecaster(history, objective).forecast([history.trials[row] for row in rows])
     known = np.isfinite(ends).all(1)
-    values[rows[known]], errors[rows[known]] = -objective.sign * ends[known, 0], ends[known, 1]
-    return values, errors
+    values[rows[known]] = -objective.sign * ends[known, 0]
+    return values
 
 
 class Forecaster:
