@@ -62,7 +62,7 @@ def trace(function: Callable[..., Nest], specs: Nest, jit_compile: bool) -> tupl
 
     flat_function.__name__ = function.__name__.strip("_<>")
     wrapped = tf.function(flat_function, autograph=False, jit_compile=jit_compile or None)
-    with TRACING, tf.init_scope():
+    with TRACING:
         return wrapped, wrapped.get_concrete_function(*tf.nest.flatten(specs))
 
 

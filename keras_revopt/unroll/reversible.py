@@ -20,6 +20,8 @@ from keras_revopt.unroll.update import Tensors, Update
 
 # The weights' quantum is this many bits below the largest initial weight.
 _BITS = {tf.float32: 38, tf.float64: 70}
+# A slot's quantum follows epsilon up to here.
+_COARSEST = {tf.float32: 1e-4, tf.float64: 1e-7}
 # One quantum serves all variables, so none may be more than this many bits smaller.
 _SPREAD = 14
 
@@ -63,7 +65,7 @@ def tabulate(update: Update, weights: Tensor, tables: Tensors, steps: int) -> tu
         if slot.quantum is not None:
             epsilon = tf.reduce_min(values.get("epsilon", tf.constant(1e-7, tf.float64)))
             finer = 1.0 if slot.wide else 2.0 ** (_BITS[tf.float32] - bits)
-            quanta[slot.name] = slot.quantum(epsilon) * finer
+            quanta[slot.name] = slot.quantum(tf.minimum(epsilon, _COARSEST[network.dtype])) * finer
     gains, pushes, tape = {}, {}, tf.zeros([steps + 1], tf.int64)
     for name, move in update.rule.scales.items():
         factors = tf.ones([steps, 1], tf.float64) * move.factor(values)

@@ -48,9 +48,10 @@ def check_second_derivatives(
                 probe.differentiate()
         return value
 
-    with TRACING, tf.init_scope():
-        values = [_sample(tensor, rng) for tensor in tf.nest.flatten((weights, given))]
+    with TRACING:
         traced = tf.compat.v1.wrap_function(graph, tf.nest.flatten(layout))
+    with tf.init_scope():
+        values = [_sample(tensor, rng) for tensor in tf.nest.flatten((weights, given))]
         for probe in probes:
             if probe.inputs and not probe.agrees(traced, values, rng):
                 name = (

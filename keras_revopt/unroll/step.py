@@ -11,6 +11,7 @@ from keras_revopt.unroll import derivatives, vetting
 from keras_revopt.unroll.batches import Batches
 from keras_revopt.unroll.network import STEP
 from keras_revopt.unroll.program import Nest, Program, Tensor, zeros_like
+from keras_revopt.unroll.randomness import draw_as_plain_graphs_do
 from keras_revopt.unroll.spot_check import check_second_derivatives
 from keras_revopt.unroll.update import Tensors, Update
 
@@ -119,6 +120,8 @@ class Step:
     def _gradient(self, flat: Tensor, given: Given) -> tuple[Tensor, Tensors, dict[int, Tensor]]:
         weights = self.network.split(flat)
         loss, moving = self.loss(weights, given)
+        if not self.network.model.jit_compile:
+            draw_as_plain_graphs_do()
         self.moving = sorted(moving)
         with vetting.naming_the_layer(self.network):
             gradients = derivatives.training_gradients(loss, weights)

@@ -167,7 +167,8 @@ class Update:
         squares = [tf.reduce_sum(tf.square(getattr(g, "values", g))) for g in gradients]
         if self.clip == "global_clipnorm":
             squares = [tf.add_n(squares)] * len(squares)
+            gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
         return [
-            tf.convert_to_tensor(gradient) * (limit * tf.math.rsqrt(tf.maximum(square, limit**2)))
+            tf.scalar_mul(limit * tf.math.rsqrt(tf.maximum(square, limit**2)), gradient)
             for gradient, square, limit in zip(gradients, squares, limits, strict=True)
         ]

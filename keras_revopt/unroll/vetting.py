@@ -2,6 +2,7 @@
 
 import enum
 import re
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ _SOUND = set(
     RealDiv Reciprocal Relu Relu6 Reshape ReverseV2 Rsqrt Select SelectV2 Shape Sigmoid Sign Sin Size
     Slice Softmax Softplus SpaceToBatchND Split SplitV Sqrt Square SquaredDifference Squeeze
     StatelessRandomGetKeyCounter StatelessRandomNormalV2 StatelessRandomUniformIntV2
-    StatelessRandomUniformV2 StridedSlice Sub Sum Tanh TensorListFromTensor TensorListGetItem
+    StatelessRandomUniformFullIntV2 BitwiseAnd Bitcast StatelessRandomUniformV2 StridedSlice Sub Sum Tanh TensorListFromTensor TensorListGetItem
     TensorListLength TensorListPushBack TensorListReserve TensorListSetItem TensorListStack Tile
     Transpose Unpack ZerosLike""".split()  # noqa: SIM905
 )
@@ -165,7 +166,11 @@ def check_closure(network: Network, concrete: Any) -> None:
     trainable = [v.path for v in network.others if id(v) not in own and v.trainable]
     trainable += [v.name for v in concrete.graph.variables if v.trainable]
     captured = [tensor for tensor, _ in concrete.graph.captures if tensor.dtype.is_floating]
-    if trainable or (captured and record.should_record_backprop(captured)):
+    if (
+        trainable
+        or any(map(tf.is_symbolic_tensor, captured))
+        or record.should_record_backprop(captured)
+    ):
         raise ValueError(
             "The model, `loss` and `penalty` may not close over a trainable variable or a watched "
             f"tensor, since its gradient would be lost. Received: {trainable or 'a watched tensor'}. "
@@ -222,7 +227,11 @@ def naming_the_layer(network: Network) -> Iterator[None]:
     try:
         yield
     except LookupError as error:
-        found = re.search(r"operation\s*'([^']+)' \(op type: (\w+)\)", str(error))
+        # TensorFlow's message does not always name the operation; its frames do.
+        frames = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
+        found = [names["op"] for names in frames if isinstance(names.get("op"), tf.Operation)]
         if not found:
             raise
-        raise no_derivative(network, found[1], f"{found[2]} has no derivative") from error
+        raise no_derivative(
+            network, found[0].name, f"{found[-1].type} has no derivative"
+        ) from error
