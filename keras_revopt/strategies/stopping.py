@@ -5,6 +5,7 @@ of how fast it is falling. The prior carries the first few trials, and the curve
 worse than any that was allowed to finish.
 """
 
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -25,6 +26,9 @@ def should_stop(history: History, trial: Trial) -> bool:
     and ended better than `trial` can hope to."""
     if len(trial.curve) < LEAST_REPORTS or not _at_target(history)[trial.number]:
         return False  # a cheap trial is run for its own value, not to win
+    first = history.goals.objectives[0].name
+    if not any(math.isfinite(metrics.get(first, 0.0)) for _, metrics in trial.curve):
+        return True  # it diverged at once
     rivals = history.pareto_front()
     wins = np.ones(len(rivals), bool)
     for objective in history.goals.objectives:

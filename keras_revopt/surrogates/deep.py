@@ -108,6 +108,7 @@ class _NetworkLayer(NamedTuple):
 
     network: Any
     length_scales: Tensor
+    temperature: float = 0.3  # at 1, independent weights pay so much that the network is dropped
 
     def start(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         size = sum(math.prod(v.shape) for v in self.network.trainable_variables)
@@ -138,6 +139,7 @@ class _ProcessLayer(NamedTuple):
     inducing: Tensor  # [r, d]
     width: int
     length_scales: Tensor
+    temperature: float = 1.0
 
     def start(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         weights = 0.3 * rng.standard_normal(len(self.inducing) * self.width)

@@ -37,7 +37,11 @@ RATE = 0.05
 
 
 class Layer(Protocol):
-    """A `NamedTuple`, like a posterior. It has `size` weights and as many `settings` as it likes."""
+    """A `NamedTuple`, like a posterior, with uncertain weights and point-estimated settings."""
+
+    @property
+    def temperature(self) -> float:
+        """The weight of the divergence from the prior; 1 gives the evidence lower bound."""
 
     def start(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The first mean of the weights `[w]`, and the centre of the settings' prior."""
@@ -155,7 +159,9 @@ def _train(
         rows = rng.permutation(len(points))[:BATCH]
         batch = points[rows], Targets._make(part[rows] for part in targets)
         noise = rng.standard_normal((1, size))
-        gradient = FITTING.bind(_gradient, layer, noise, *batch, centre)(vector)
+        # At full strength from the start, the prior switches the layer off before it has learned.
+        pull = np.float64(layer.temperature * min(1.0, 2 * step / steps) ** 2)
+        gradient = FITTING.bind(_gradient, layer, noise, *batch, centre, pull)(vector)
         if not np.isfinite(gradient).all():
             continue
         first += 0.1 * (gradient - first)
@@ -166,12 +172,12 @@ def _train(
 
 
 def _gradient(
-    vector: Tensor, layer: Layer, noise: Tensor, points: Tensor, targets: Targets, centre: Tensor
+    vector: Tensor, layer: Layer, noise: Tensor, points: Tensor, targets: Targets, centre: Tensor, pull: Tensor
 ) -> Tensor:
     found, size = _condition(vector, layer, noise, points, targets, 1)[0], tf.shape(noise)[1]
     means, log_deviations, rest = tf.split(vector, [size, size, -1], num=3)
     divergence = (tf.square(means) + tf.exp(2 * log_deviations)) / 2 - log_deviations
-    penalty = tf.reduce_sum(divergence) + tf.reduce_sum(tf.square(rest - centre)) / 2 / 2.0**2
+    penalty = pull * tf.reduce_sum(divergence) + tf.reduce_sum(tf.square(rest - centre)) / 2 / 2.0**2
     return tf.gradients(found.stand_in + penalty, vector)[0]
 
 
