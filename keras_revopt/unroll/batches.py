@@ -134,5 +134,7 @@ def _as_tensors(part: Any, dtype: Any) -> Nest:
         part = np.asarray(part)
         if part.dtype.kind == "f":
             part = part.astype(dtype.as_numpy_dtype, copy=False)
-    tensor = tf.convert_to_tensor(part)
-    return tf.cast(tensor, dtype) if tensor.dtype.is_floating else tensor
+        with tf.init_scope():  # or a graph would hold a copy as a constant
+            return tf.convert_to_tensor(part)
+    tensor = part if isinstance(part, tf.Tensor) else tf.convert_to_tensor(part)
+    return tf.cast(tensor, dtype) if tensor.dtype.is_floating and tensor.dtype != dtype else tensor

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_revopt.unroll.batches import unpack
 from keras_revopt.unroll.program import Tensor
+from keras_revopt.unroll.unrolling import only_tape
 
 if TYPE_CHECKING:
     from keras_revopt.unroll.trainer import UnrolledTrainer
@@ -51,7 +52,7 @@ def write(
 
     def loss(*flat: Tensor) -> dict[str, Tensor]:
         (x, y, sample_weight), validation, values = unflattened(flat)
-        with tf.GradientTape(watch_accessed_variables=False):  # so that nothing is kept
+        with only_tape():  # so that nothing is kept
             state = trainer.train(x, y, values, sample_weight)
             return {"loss": trainer.evaluate(state, *validation), "diverged_at": state.diverged_at}
 

@@ -88,7 +88,8 @@ class Step:
     ) -> None:
         self.update, self.network, self.batches, self.steps = update, update.network, batches, steps
         self.tuned, self.watched = tuned, watched
-        self.gradient = Program(self._gradient)
+        # Loops inside a model are differentiated differently for XLA, the usual case.
+        self.gradient = Program(self._gradient, jit_compile=True)
         self.moving: list[int] = []
         self.survey = vetting.Survey()
         self.mode = vetting.Mode.PLAIN
@@ -104,13 +105,15 @@ class Step:
             met_strangers = len(network.others) > len(example.others)
             if not met_strangers and len(devices) in (1, len(network.devices)):
                 break
-            network.devices, self.gradient = devices, Program(self._gradient)
+            network.devices, self.gradient = devices, Program(self._gradient, jit_compile=True)
         self.traced = concrete
         self.survey = vetting.survey(network, concrete, (weights, example))
         if self.survey.unknown:
             check_second_derivatives(network, self.loss, weights, example, self.watched)
-        compiles = functools.partial(vetting.compiles, concrete)
+        compiles = functools.partial(vetting.compiles, self.gradient.function(weights, example), concrete)
         self.mode = self.survey.mode(jit_compile, devices, compiles)
+        if self.mode is vetting.Mode.PLAIN:
+            self.gradient = Program(self._gradient)
 
     def loss(self, weights: list[Tensor], given: Given) -> tuple[Tensor, dict[int, Tensor]]:
         batch = self.batches.layout.pack(given.batch)

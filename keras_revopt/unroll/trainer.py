@@ -11,7 +11,7 @@ from keras_revopt.unroll import arguments, export
 from keras_revopt.unroll.batches import unpack
 from keras_revopt.unroll.program import Tensor
 from keras_revopt.unroll.results import Hypergradients, TrainedState
-from keras_revopt.unroll.unrolling import Unrolling
+from keras_revopt.unroll.unrolling import Unrolling, only_tape
 
 INITIAL_WEIGHTS = "initial_weights"
 DATA = ("x", "y", "sample_weight")
@@ -156,7 +156,7 @@ class UnrolledTrainer:
         validation = unrolling.checked(validation)
         metrics = {name: arguments.metric_of(metric) for name, metric in (metrics or {}).items()}
         given = unrolling.as_tensors(hyperparameters)
-        with tf.GradientTape(persistent=bool(metrics), watch_accessed_variables=False) as tape:
+        with only_tape(persistent=bool(metrics)) as tape:
             # Copies, so that two names for one tensor each get their own derivative.
             given = tf.nest.map_structure(tf.identity, given)
             tape.watch(given)

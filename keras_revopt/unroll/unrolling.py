@@ -1,6 +1,9 @@
 """From a caller's arrays and dictionaries to a `Run`, and the programs kept between calls."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -20,6 +23,7 @@ from keras_revopt.unroll.step import Constants, Step, floats
 from keras_revopt.unroll.update import Update
 
 logger = logging.getLogger(__name__)
+_own_tape = ContextVar("own_tape", default=False)
 
 
 class Unrolling:
@@ -202,15 +206,22 @@ def _is_dataset(data: tuple) -> bool:
 
 
 def _is_watched(tensors: Nest) -> bool:
-    """Whether a gradient may be asked for. A graph with no tape may be differentiated later."""
-    if not tf.executing_eagerly() and not record.could_possibly_record():
-        return True
-    return record.should_record_backprop(tf.nest.flatten(tensors))
+    """Whether a gradient may be asked for. A graph may be differentiated later, from outside."""
+    flat = tf.nest.flatten(tensors)
+    unknown = not _own_tape.get() and any(map(tf.is_symbolic_tensor, flat))
+    return unknown or record.should_record_backprop(flat)
 
 
 def _watched(data: list[Tensor]) -> dict[int, Tensor]:
-    return {
-        i: tensor
-        for i, tensor in enumerate(data)
-        if tensor.dtype.is_floating and _is_watched(tensor)
-    }
+    return {i: t for i, t in enumerate(data) if t.dtype.is_floating and _is_watched(t)}
+
+
+@contextmanager
+def only_tape(persistent: bool = False) -> Iterator[tf.GradientTape]:
+    """A tape that is known to be the only one, so that nothing else is differentiated."""
+    token = _own_tape.set(True)
+    try:
+        with tf.GradientTape(persistent, watch_accessed_variables=False) as tape:
+            yield tape
+    finally:
+        _own_tape.reset(token)

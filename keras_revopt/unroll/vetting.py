@@ -14,7 +14,7 @@ from tensorflow.python.eager import record
 
 from keras_revopt.unroll.derivatives import REPLACED, Operation
 from keras_revopt.unroll.network import Network
-from keras_revopt.unroll.program import Nest
+from keras_revopt.unroll.program import Nest, zeros_like
 
 LOOPS = {"While", "StatelessWhile"}
 _CALLS = {*LOOPS, "If", "StatelessIf", "Case", "StatelessCase", "PartitionedCall"}
@@ -179,16 +179,14 @@ def check_closure(network: Network, concrete: Any) -> None:
         )
 
 
-def compiles(concrete: Any) -> bool:
+def compiles(function: Any, concrete: Any) -> bool:
     """Whether XLA takes the function."""
-    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in concrete.inputs]
-    specs = specs[: len(specs) - len(concrete.captured_inputs)]
-    if concrete.captured_inputs:  # lookup tables, mostly
+    inputs = concrete.inputs[: len(concrete.inputs) - len(concrete.captured_inputs)]
+    if any(tensor.dtype == tf.string for tensor in inputs):
         return False
-    function = tf.function(lambda *flat: concrete(*flat), jit_compile=True, autograph=False)
     try:
         with tf.init_scope():
-            function.experimental_get_compiler_ir(*specs)(stage="hlo_serialized")
+            function.experimental_get_compiler_ir(*zeros_like(inputs))(stage="hlo_serialized")
     except (ValueError, tf.errors.OpError):
         return False
     return True

@@ -16,7 +16,7 @@ VALUES = {"learning_rate": np.full(STEPS, 0.02, "float32"), "momentum": 0.7}
 
 
 def net():
-    return small_net(middle=[keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)])
+    return small_net(middle=[keras.layers.BatchNormalization(), keras.layers.Dropout(0.1, seed=1)])
 
 
 def hypergradients(trainer, **changes):

@@ -49,7 +49,6 @@ def convolutions():
 def uncompilable():
     return classifier(
         IMAGES,
-        layers.RandomRotation(0.1, dtype="float32"),
         layers.SeparableConv2D(2, 3, strides=2, activation="gelu"),
         layers.UpSampling2D(interpolation="nearest"),
         layers.GlobalMaxPooling2D(),
@@ -139,6 +138,16 @@ def test_pooling_and_resizing_in_float32_under_xla():
     # The rate of the last step but one acts through a Hessian, and moves few maxima.
     trainer = kr.UnrolledTrainer(model, 2, 4, jit_compile=False)
     check_by_differences(trainer, data, data, {"learning_rate": 0.02}, step=1e-3, tolerance=2e-2)
+
+
+def test_augmentation_that_xla_cannot_compile_runs_as_in_fit():
+    body = layers.RandomRotation(0.1), layers.RandomTranslation(0.1, 0.1), layers.Flatten()
+    model, loss, data = classifier(IMAGES, *body)
+    model.compile(keras.optimizers.SGD(0.02, 0.9), loss)
+    trainer = kr.UnrolledTrainer(model, 4, 4, shuffle=False)
+    values = {"learning_rate": 0.02}
+    result = check_by_differences(trainer, data, data, values, step=1e-2, tolerance=1e-2)
+    check_against_fit(model, result.state, data, 4, 2)
 
 
 def test_mixed_precision_runs_in_float32_and_leaves_the_policy():

@@ -139,7 +139,7 @@ def compiled(model, optimizer="sgd"):
     ("build", "options", "message"),
     [
         (lambda: compiled(keras.Sequential([keras.layers.Dense(2)])), {}, "must be built"),
-        (lambda: keras.models.clone_model(small_net()), {}, "must be compiled"),
+        (lambda: keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]), {}, "must be compiled"),
         (lambda: compiled(OwnStep([keras.Input((4,)), keras.layers.Dense(2)])), {}, "train_step"),
         (lambda: small_net("adagrad"), {}, "Received: Adagrad"),
         (small_net, {"steps": 0}, "`steps` must be a positive integer"),
