@@ -109,7 +109,7 @@ class Study:
         with self._ledger.writing() as ledger:
             old, new = ledger.settings, settings.revise(ledger.settings, changes)
             before, after = ({p["name"] for p in s.get("parameters", ())} for s in (old, new))
-            if ledger.trials and before and not before & after:
+            if ledger.trials and before and after and not before & after:
                 raise ValueError(
                     f"The study has trials of {sorted(before)}, which share no parameter with "
                     f"{sorted(after)}. Start a new study, in another directory."
@@ -166,14 +166,16 @@ class Study:
             held = self._find(trial, RUNNING)
             space, goals = ledger.space, ledger.goals
             fields = results.parse_result(metrics, gradients, held.parameters, space, goals)
-            self._finish(held, fields | ({"extras": dict(extras)} if extras else {}))
+            self._finish(held, fields, extras)
         return self._snapshot(held.number)
 
-    def fail(self, trial: Trial | int, message: object = None) -> Trial:
+    def fail(
+        self, trial: Trial | int, message: object = None, *, extras: Mapping[str, Any] | None = None
+    ) -> Trial:
         """Records that a trial gave no result. The search moves away from such places."""
         with self._ledger.writing():
             held = self._find(trial, RUNNING)
-            self._finish(held, {"status": FAILED, "message": str(message or "") or None})
+            self._finish(held, {"status": FAILED, "message": str(message or "") or None}, extras)
         return self._snapshot(held.number)
 
     def report(self, trial: Trial | int, step: float, metrics: Any) -> None:
@@ -200,8 +202,8 @@ class Study:
         with self._ledger.writing() as ledger:
             held = self._find(trial, RUNNING)
             metrics = held.curve[-1][1] if held.curve else {}
-            fields = {"status": STOPPED, "metrics": metrics, "extras": dict(extras or {})}
-            self._finish(held, fields | results.failure(metrics, ledger.goals))
+            fields = {"status": STOPPED, "metrics": metrics}
+            self._finish(held, fields | results.failure(metrics, ledger.goals), extras)
         return self._snapshot(held.number)
 
     def release(self, trial: Trial | int | None = None) -> None:
@@ -356,7 +358,10 @@ class Study:
             )
         return held
 
-    def _finish(self, trial: Trial, fields: dict[str, Any]) -> None:
+    def _finish(
+        self, trial: Trial, fields: dict[str, Any], extras: Mapping[str, Any] | None
+    ) -> None:
+        fields = fields | ({"extras": dict(extras)} if extras else {})
         self._ledger.store.append({"trial": trial.number, **fields, "finished": time.time()})
         outcome = fields.get("message") or fields.get("metrics")
         logger.info(

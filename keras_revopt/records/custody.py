@@ -68,7 +68,7 @@ class Custody:
             if len(taken) == count or (owner and fates.get(owner) != leases.CRASHED):
                 continue
             crashes = ledger.crashes[number] + bool(owner)
-            event = {"trial": number, "crashes": crashes, "finished": time.time()}
+            event: dict[str, Any] = {"trial": number, "crashes": crashes, "finished": time.time()}
             if crashes >= MAX_CRASHES:
                 event |= {"status": FAILED, "message": f"Its process died {crashes} times."}
                 logger.warning("Trial %d failed. %s", number, event["message"])

@@ -31,7 +31,7 @@ class FeasibleRegion:
         for row, constraint in zip(self.weights, constraints, strict=True):
             for name, weight in constraint.weights.items():
                 row[self._numeric(name, constraint)] = weight
-        self._constrained = np.flatnonzero(self.weights.any(0))
+        self._constrained: list[int] = np.flatnonzero(self.weights.any(0)).tolist()
         if constraints:
             self._anchors = self._find_anchors()
             if not len(self._anchors):
@@ -85,7 +85,7 @@ class FeasibleRegion:
         return ~applies | (numbers @ self.weights.T <= self._bounds + allowance)
 
     def feasible(self, codes: np.ndarray) -> np.ndarray:
-        return self.holds(codes).all(1)
+        return np.all(self.holds(codes), axis=1)
 
     def from_uniform(self, draws: np.ndarray) -> np.ndarray:
         codes = np.empty(draws.shape)

@@ -29,7 +29,7 @@ class Lease:
         self.threads: dict[int, threading.Thread] = {}  # who asked for each trial
         self.path.parent.mkdir(exist_ok=True)
         self.end = weakref.finalize(self, _end, _lock(self.path, "rwc"), self.path, self.process)
-        self.end.atexit = False  # type: ignore[misc]
+        self.end.atexit = False
 
 
 _held: weakref.WeakValueDictionary[tuple[Path, int], Lease] = weakref.WeakValueDictionary()

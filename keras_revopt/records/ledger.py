@@ -30,7 +30,8 @@ def interpret(settings: dict[str, Any]) -> tuple[Space, Goals]:
     """Builds the space and the goals, giving each the constraints that name its members."""
     space = Space(settings["parameters"])
     names = [*space.names, *settings["objectives"], *settings["metrics"]]
-    on_parameters, on_metrics = [], []
+    on_parameters: list[str] = []
+    on_metrics: list[str] = []
     for text in settings["constraints"]:
         mentions_parameter = set(parse_constraint(text, names).weights) & set(space.names)
         (on_parameters if mentions_parameter else on_metrics).append(text)
@@ -53,6 +54,10 @@ class Ledger:
 
     space: Space
     goals: Goals
+    _points: np.ndarray
+    _encoded: int
+    _keyed: int
+    _histories: list[History] | None
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -124,7 +129,7 @@ class Ledger:
         self._points = np.empty((0, 0))
         self._encoded = self._keyed = 0
         self._tried: set[tuple[Any, ...]] = set()
-        self._histories: list[History] | None = None
+        self._histories = None
 
     def _catch_up(self) -> None:
         for event in self.store.unseen():

@@ -53,8 +53,8 @@ class Model:
     def best(self) -> Recommendation | None:
         """The completed trial with the best mean among those whose means meet the limits."""
         history, space = self.history, self.history.space
-        rows = np.flatnonzero(history.completed & history.allowed)
-        if not len(rows) or not np.isfinite(history.scores).any(0).all():
+        rows = np.flatnonzero(history.completed & history.allowed).tolist()
+        if not rows or not np.isfinite(history.scores).any(0).all():
             return None
         target = {space.fidelity.name: space.fidelity.target} if space.fidelity else {}
         candidates = [history.trials[row].parameters | target for row in rows]
@@ -64,5 +64,5 @@ class Model:
             metrics = {n: (float(p.mean[i]), float(p.std[i])) for n, p in predicted.items()}
             means = {name: mean for name, (mean, _) in metrics.items()}
             if history.goals.admits(means) and space.contains(candidates[i]):
-                return Recommendation(candidates[i], metrics, int(rows[i]))
+                return Recommendation(candidates[i], metrics, rows[i])
         return None

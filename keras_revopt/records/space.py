@@ -182,7 +182,7 @@ class Space:
         if unknown := [name for name in configuration if name not in self.names]:
             raise ValueError(f"Unknown parameters {unknown}. The study has {list(self.names)}.")
         given = {name: plain(value) for name, value in configuration.items()}
-        given = {p.name: p.values[0] for p in self.parameters if self._is_constant(p)} | given
+        given = {p.name: p.value(0) for p in self.parameters if self._is_constant(p)} | given
         checked = {}
         for name, parameter in self.active_parameters(given).items():
             if name not in given:

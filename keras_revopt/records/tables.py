@@ -126,7 +126,7 @@ def _match(cell: Any, parameter: Parameter) -> Any:
     if isinstance(parameter, Range):
         cell, options = _number(cell, parameter.name), (parameter.low, parameter.high)
     else:
-        options = parameter.values  # type: ignore[assignment]
+        options = parameter.values
     text = str(cell).strip()
     for option in options:
         if text == str(option) or (

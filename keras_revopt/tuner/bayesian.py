@@ -22,7 +22,7 @@ from keras_revopt.study import Study
 from keras_revopt.tuner import project, workers
 from keras_revopt.tuner.hyperparameters import HyperParameters
 from keras_revopt.tuner.oracle import BayesianOracle
-from keras_revopt.tuner.overheads import KeepBestEpoch, Sweeper
+from keras_revopt.tuner.overheads import KeepBestEpoch, Sweeper, expected_retracing
 
 logger = logging.getLogger(__name__)
 _ORACLE_ARGUMENTS = tuple(inspect.signature(BayesianOracle).parameters)
@@ -112,7 +112,8 @@ class BayesianTuner(keras_tuner.Tuner):
         self._executions, self._stopped, self._is_waiting = [], False, False
         hp = trial.hyperparameters
         trial.hyperparameters = HyperParameters.of(hp.space, hp.values)  # A worker gets stock ones.
-        super()._try_run_and_update_trial(trial, *args, **kwargs)
+        with expected_retracing():
+            super()._try_run_and_update_trial(trial, *args, **kwargs)
         if trial.message:
             self._annotate(trial, message=trial.message)
         elif len(self._executions) > 1:

@@ -50,6 +50,8 @@ class HypergradientTuner(BayesianTuner):
         >>> tuner.get_best_models()[0].export("saved_model")
     """
 
+    hypermodel: keras_tuner.HyperModel
+
     def __init__(
         self,
         hypermodel: Any,
@@ -76,7 +78,7 @@ class HypergradientTuner(BayesianTuner):
             )
         if kwargs.get("early_stopping"):
             raise ValueError("An unrolled run cannot be stopped early. Remove `early_stopping`.")
-        options = {"loss": loss, "penalty": penalty, "shuffle": shuffle}
+        options: dict[str, Any] = {"loss": loss, "penalty": penalty, "shuffle": shuffle}
         options |= {"memory_budget": memory_budget, "jit_compile": jit_compile}
         self._recipe = Recipe(training, options, refine, refine_steps)
         self._recipe.set_sizes(steps, epochs, batch_size)
@@ -100,7 +102,7 @@ class HypergradientTuner(BayesianTuner):
         finally:
             self.hypermodel = theirs
 
-    def search(  # type: ignore[override]
+    def search(
         self,
         x: Any,
         y: Any = None,

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from keras_revopt.records import Goals
+from keras_revopt.records import Goals, Trial
 from keras_revopt.records.settings import check_count
 from keras_revopt.strategies.base import Request, Strategy
 from keras_revopt.strategies.sampling import Sobol
@@ -21,7 +21,9 @@ def open_study(
     **arguments: Any,
 ) -> Study:
     """`inherit` says which stored parameters join `declarations`: "all", "late" or "none"."""
-    trials, stored, foreign = [], [], []
+    trials: list[Trial] = []
+    foreign: list[Trial] = []
+    stored: list[dict[str, Any]] = []
     if directory:
         try:
             earlier = Study.load(directory, read_only=True)

@@ -51,6 +51,8 @@ class BayesianOracle(keras_tuner.Oracle):
         >>> tuner = keras_tuner.Tuner(oracle, build_model, directory="runs")
     """
 
+    ongoing_trials: dict[str, TunerTrial]  # by tuner
+
     def __init__(
         self,
         objective: Any = None,
@@ -89,9 +91,13 @@ class BayesianOracle(keras_tuner.Oracle):
         self.seed = seed  # keras-tuner takes 0 for "unseeded"
         self.fidelity, self.worker_timeout = fidelity, worker_timeout
         self.failure: str | None = None  # why the search was ended early
-        self._arguments = {"objectives": directions, "seed": seed, "constraints": constraints}
+        self._arguments: dict[str, Any] = {"objectives": directions, "constraints": constraints}
         self._arguments |= {"reference_point": reference_point, "cost": cost, "related": related}
-        self._arguments |= {"strategy": strategy, "initial_points": num_initial_points}
+        self._arguments |= {
+            "strategy": strategy,
+            "initial_points": num_initial_points,
+            "seed": seed,
+        }
         self._lock = threading.RLock()  # keras-tuner's stays locked after an exception
         self._project: Path | None = None
         self._study: Study | None = None

@@ -1,12 +1,17 @@
-"""Sparing short trials the fixed costs that keras-tuner adds to each."""
+"""Sparing short trials the fixed costs and the noise that keras-tuner adds to each."""
 
 import ctypes
 import gc
+import logging
 import math
+import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import tensorflow as tf
 from keras_tuner.src.engine.tuner_utils import SaveBestEpoch
 
 SMALL = 2_000_000  # weights, of which a spare copy is no burden
@@ -14,6 +19,20 @@ SMALL = 2_000_000  # weights, of which a spare copy is no burden
 
 def count_weights(model: Any) -> int:
     return sum(math.prod(variable.shape) for variable in model.weights)
+
+
+@contextmanager
+def expected_retracing() -> Iterator[None]:
+    """TensorFlow takes the steps of successive models for one function that keeps retracing."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not re.search(r"<function \w*Trainer\..* tf.function retracing", record.getMessage())
+
+    tf.get_logger().addFilter(is_news)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(is_news)
 
 
 class Sweeper:

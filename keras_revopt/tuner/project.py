@@ -54,7 +54,7 @@ def _read_json(path: Path) -> Any:
 def read_foreign_trials(project: Path, goals: Goals) -> tuple[list[Trial], list[dict[str, Any]]]:
     """The finished trials that another oracle left in `project`, and their parameters."""
     trials: list[Trial] = []
-    declarations = []
+    declarations: list[dict[str, Any]] = []
     for path in sorted(project.glob("trial_*/trial.json"), key=lambda p: (len(str(p)), p)):
         state = _read_json(path)
         if state is None:

@@ -74,7 +74,7 @@ class Recipe:
         self, steps: Count, epochs: Count, batch_size: Count, required: bool = False
     ) -> None:
         given = {"steps": steps, "epochs": epochs, "batch_size": batch_size}
-        sizes = {
+        sizes: dict[str, Count] = {
             name: size if callable(size) else check_count(name, size)
             for name, size in given.items()
             if size is not None
@@ -187,7 +187,12 @@ class Recipe:
         return trainer
 
     def _refined(
-        self, trainer: UnrolledTrainer, settings: dict[str, Any], steps: int, *data: tuple
+        self,
+        trainer: UnrolledTrainer,
+        settings: dict[str, Any],
+        steps: int,
+        data: tuple,
+        validation: tuple,
     ) -> dict[str, Any]:
         if not self._refine:
             return {}
@@ -204,7 +209,13 @@ class Recipe:
             )
         try:
             return descend(
-                trainer, *data, start, self._refine_steps, transform=settings.__or__, verbose=0
+                trainer,
+                data,
+                validation,
+                start,
+                self._refine_steps,
+                transform=settings.__or__,
+                verbose=0,
             ).hyperparameters
         except ValueError as error:
             if "unstable" not in str(error):

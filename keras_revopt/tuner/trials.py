@@ -39,15 +39,14 @@ def record(
     for name, parameter in space.active_parameters(used).items():
         used.setdefault(name, parameter.default)
     study.amend(number, {name: used[name] for name in space.active_parameters(used)})
-    if ended.status != "COMPLETED":
-        unsent = "The trial failed on a worker, whose output has the error."
-        return study.fail(number, ended.message or details.get("message") or unsent)
-
     step, metrics = best_metrics(ended, objective.name, objective.sign)
     notes: dict[str, Any] = {"id": ended.trial_id, "step": step, "late": late}
     if untuned := {name: value for name, value in values.items() if name not in space.names}:
         notes["untuned"] = untuned
     extras = details.get("extras", {}) | {NOTES: notes}
+    if ended.status != "COMPLETED":
+        unsent = "The trial failed on a worker, whose output has the error."
+        return study.fail(number, ended.message or details.get("message") or unsent, extras=extras)
     if details.get("stop"):
         return study.stop(number, extras=extras)
     if not set(metrics) <= set(study.goals.metrics):

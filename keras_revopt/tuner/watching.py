@@ -43,7 +43,7 @@ class _Logged(MutableMapping[str, Any]):
 def logging_reads(hp: HyperParameters, log: dict[str, Any]) -> HyperParameters:
     """A view of `hp` that enters in `log` each value that is read, in whatever way."""
     view = HyperParameters()
-    vars(view).update(vars(hp), values=_Logged(hp.values, log))
+    view.__dict__.update(vars(hp), values=_Logged(hp.values, log))
     return view
 
 
@@ -56,7 +56,7 @@ class Watching(HyperParameters):
         tape: tf.GradientTape | None = None,
         unwatched: Collection[str] = (),
     ) -> None:
-        vars(self).update(vars(hp))
+        self.__dict__.update(vars(hp))
         self.tensors: dict[str, tf.Tensor] = {}
         self._tape, self._unwatched = tape, unwatched
 
@@ -80,8 +80,8 @@ class Watching(HyperParameters):
 
     def ranges(self) -> dict[str, Range]:
         """Those of `tensors` that the search treats as continuous: not stepped, fixed or listed."""
-        declared = [from_hyperparameter(self._entry(name)) | {"when": {}} for name in self.tensors]
-        parameters = parse_parameters(declared)
+        declared = [from_hyperparameter(self._entry(name)) for name in self.tensors]
+        parameters = parse_parameters([dict(declaration, when={}) for declaration in declared])
         return {p.name: p for p in parameters if isinstance(p, Range) and p.kind == CONTINUOUS}
 
 

@@ -143,7 +143,9 @@ def test_the_best_epoch_of_all_executions_is_the_one_saved(tmp_path, monkeypatch
     assert tuner.get_best_models()[0].get_weights()[1] == [1.0]
 
 
-def test_earlier_trials_large_models_are_freed_before_the_next_is_built(tmp_path, monkeypatch):
+def test_earlier_models_are_freed_and_new_ones_raise_no_retracing_warning(
+    tmp_path, monkeypatch, caplog
+):
     monkeypatch.setattr(overheads, "SMALL", 1)
     models, alive = weakref.WeakSet(), []
 
@@ -153,8 +155,8 @@ def test_earlier_trials_large_models_are_freed_before_the_next_is_built(tmp_path
         model.run_eagerly = False
         return model
 
-    make(tmp_path, counting, max_trials=3).search(**DATA, verbose=0)
-    assert alive[-2:] == [0, 0]
+    make(tmp_path, counting, max_trials=4).search(**DATA, verbose=0)
+    assert alive[-3:] == [0, 0, 0] and "retracing" not in caplog.text
 
 
 def test_an_oversized_model_fails_its_trial(tmp_path):

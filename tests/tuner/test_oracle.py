@@ -106,6 +106,26 @@ def test_a_resumed_search_equals_an_unbroken_one(tmp_path, stock, declare):
     assert len(pieces.oracle.trials) == 12
 
 
+def test_the_default_strategy_resumes_exactly_while_the_space_grows(tmp_path):
+    whole = search(bowl, tmp_path / "a", strategy=None, max_trials=10)
+    for trials in (1, 6, 7, 10):
+        pieces = search(bowl, tmp_path / "b", strategy=None, max_trials=trials)
+    assert tried(pieces) == tried(whole) and any("late" in p for p in tried(whole))
+
+
+def test_a_related_project_and_a_cost_reach_the_default_strategy(tmp_path):
+    def function(hp):
+        x = hp.Float("x", -1.0, 1.0)
+        return {"val_loss": (x - 0.3) ** 2, "price": 2 + x}
+
+    shared = {"declare": function, "objective": "val_loss", "cost": "price"}
+    search(function, tmp_path / "old", max_trials=16, **shared)
+    related = [tmp_path / "old/p"]
+    tuner = search(function, tmp_path, strategy=None, related=related, max_trials=6, **shared)
+    assert len(tuner.oracle.study.history().related[0].trials) == 16
+    assert tuner.get_best_hyperparameters()[0]["x"] == pytest.approx(0.3, abs=0.1)
+
+
 @both_tuners
 @pytest.mark.parametrize("in_build", [True, False])
 def test_new_bounds_in_the_code_beat_the_stored_ones(tmp_path, stock, in_build):
@@ -192,6 +212,16 @@ def test_a_bug_ends_the_search_with_its_error_and_costs_no_trials(tmp_path, stoc
     assert len(tried(tuner)) == 6
     mended = search(bowl, tmp_path, stock, bowl, max_trials=8)
     assert len(mended.oracle.get_best_trials(10)) == 8
+
+
+@both_tuners
+def test_a_mended_search_keeps_names_that_only_its_failed_trials_declared(tmp_path, stock):
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        search(lambda hp: bowl(hp) / 0, tmp_path, stock)
+    mended = make(bowl, tmp_path, stock)
+    assert "x" in mended.oracle.study.space.names
+    mended.search(verbose=0)
+    assert len(mended.oracle.get_best_trials(10)) == 10
 
 
 def test_a_retry_forgets_the_nan(tmp_path):
