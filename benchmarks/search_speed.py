@@ -1,15 +1,19 @@
 """The time of a whole search, and of one suggestion as trials pile up, beside the peers'.
 
     tox -e peers -- python benchmarks/search_speed.py searches
+    tox -e peers -- python benchmarks/search_speed.py interfaces
     tox -e peers -- python benchmarks/search_speed.py suggestions
+    python benchmarks/search_speed.py gradients
 
-Each search has a fresh process, so tracing and other first-call costs count.
+Each search has a fresh process, so tracing and other first-call costs count. Imports do not.
 """
 
 import argparse
 import importlib
 import itertools
 import multiprocessing
+import resource
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -17,9 +21,12 @@ from dataclasses import replace
 import numpy as np
 from search_peers import PEERS, Optuna
 
+import keras_revopt as kr
 from keras_revopt import benchmarks
 from keras_revopt.benchmarks.comparison import markdown
+from keras_revopt.benchmarks.problem import floats
 from keras_revopt.benchmarks.searcher import StudySearcher
+from keras_revopt.benchmarks.synthetic import off_centre
 
 OURS = "keras-revopt"
 IMPORTS = {
@@ -28,58 +35,99 @@ IMPORTS = {
     "ax": ["ax.api.client"],
     "keras-tuner": ["keras_tuner"],
 }
-SEARCHES = [
-    ("branin", 30, list(IMPORTS)),
-    ("hartmann6", 60, list(IMPORTS)),
-    ("conditional6", 27, list(IMPORTS)),
-    ("hartmann6", 100, [OURS, "optuna"]),
-    ("ackley20", 100, [OURS, "optuna"]),
-]
+SLOW = {"ax", "keras-tuner"}
+# A problem, the lengths at which its search is timed, and the longest that slow peers run.
+SEARCHES = [("branin", [30], 30), ("hartmann6", [60, 100], 60), ("ackley20", [100], 0)]
+LENGTHS = 10, 30, 300
 
 
-def timed_search(method, name, trials):
+def in_fresh_process(method, function, *arguments):
+    """What `function` returns, the imports' seconds, and the peak MB before and after it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(after_imports, method, function, *arguments).result()
+
+
+def after_imports(method, function, *arguments):
     began = time.perf_counter()
     for module in IMPORTS[method]:
         importlib.import_module(module)
-    importing = time.perf_counter() - began
+    importing, before = time.perf_counter() - began, peak_megabytes()
+    return function(*arguments), importing, before, peak_megabytes()
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def timed_search(method, name, trials):
     problem = replace(benchmarks.PROBLEMS[name], trials=trials)
-    (run,) = benchmarks.run([problem], {method: PEERS.get(method)}, seeds=1, verbose=0)
-    return importing, run.seconds[-1]
+    return benchmarks.run([problem], {method: PEERS.get(method)}, seeds=1, verbose=0)[0].seconds
 
 
-def in_fresh_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def searches(methods):
+def searches(args):
+    methods = [OURS, *args.peers]
     rows, imports = [], {method: [] for method in methods}
-    for name, trials, entrants in SEARCHES:
+    for name, lengths, slow_length in SEARCHES:
         seconds = {}
-        for method in (method for method in methods if method in entrants):
-            importing, seconds[method] = in_fresh_process(timed_search, method, name, trials)
-            imports[method].append(importing)
-        cells = {m: f"{s:.2f} s ({s / seconds[OURS]:.1f}x)" for m, s in seconds.items()}
-        rows.append([f"{name}, {trials} trials", *(cells.get(method, "") for method in methods)])
-    rows.append(
-        ["Imports, not counted above", *(f"{np.median(imports[m]):.1f} s" for m in methods)]
-    )
+        for method in methods:
+            if trials := slow_length if method in SLOW else lengths[-1]:
+                found = in_fresh_process(method, timed_search, method, name, trials)
+                seconds[method] = found[0]
+                imports[method].append(found[1])
+        for length in lengths:
+            ends = {m: s[length - 1] for m, s in seconds.items() if len(s) >= length}
+            cells = {m: f"{s:.2f} s ({s / ends[OURS]:.1f}x)" for m, s in ends.items()}
+            rows.append([f"{name}, {length} trials", *(cells.get(m, "") for m in methods)])
+    rows.append(["Imports, not counted", *(f"{np.median(imports[m]):.1f} s" for m in methods)])
     print(markdown(["Search", *methods], rows))
 
 
-def suggestions(name, trials):
-    """Ours runs the whole search. Optuna is given our trials and timed for five more."""
-    problem = benchmarks.PROBLEMS[name]
-    ours = StudySearcher(problem, 0)
-    seconds = [timed_trial(ours, problem) for _ in range(trials)]
-    optuna_seconds(problem, ours.study.trials[:10])  # its first call
-    ends = [end for end in (10, 25, 50, 100, 200, 300, 400, 500) if end <= trials]
+def timed_interface(interface, name):
+    """Seconds from the start to the end of each trial."""
+    problem, began, seconds = benchmarks.PROBLEMS[name], time.perf_counter(), []
+
+    def evaluate(parameters):
+        seconds.append(time.perf_counter() - began)
+        return problem.evaluate(parameters)["loss"]
+
+    if interface == "optimize":
+        kr.optimize(problem.parameters, evaluate, minimize=True, total_trials=LENGTHS[-1], seed=0)
+        return seconds
+    with tempfile.TemporaryDirectory() as directory:
+        directory = directory if interface == "Study on disk" else None
+        study = kr.Study(problem.parameters, {"loss": "min"}, directory=directory, seed=0)
+        for _ in range(LENGTHS[-1]):
+            (trial,) = study.ask()
+            study.tell(trial, {"loss": evaluate(trial.parameters)})
+    return seconds
+
+
+def interfaces(args):
+    name = args.problem or "rosenbrock4"
+    found = {
+        interface: in_fresh_process(OURS, timed_interface, interface, name)
+        for interface in ("Study", "Study on disk", "optimize")
+    }
+    found["Optuna"] = in_fresh_process("optuna", timed_search, "optuna", name, LENGTHS[-1])
     rows = []
-    for start, end in itertools.pairwise(ends):
+    for interface, (seconds, _, before, after) in found.items():
+        times = (f"{seconds[length - 1]:.2f} s" for length in LENGTHS)
+        rows.append([interface, *times, f"{before:.0f} + {after - before:.0f} MB"])
+    print(markdown([name, *(f"{n} trials" for n in LENGTHS), "Memory: imports + search"], rows))
+
+
+def suggestions(args):
+    """Ours runs the whole search. Optuna is given our trials and timed for five more."""
+    problem = benchmarks.PROBLEMS[args.problem or "hartmann6"]
+    ours = StudySearcher(problem, 0)
+    seconds = [timed_trial(ours, problem) for _ in range(500)]
+    optuna_seconds(problem, ours.study.trials[:10])  # its first call
+    rows = []
+    for start, end in itertools.pairwise([10, 50, 100, 200, 300, 400, 500]):
         peer = optuna_seconds(problem, ours.study.trials[: (start + end) // 2])
-        figures = np.median(seconds[start:end]), np.max(seconds[start:end]), peer
-        rows.append([f"{start + 1} to {end}", *(f"{1000 * figure:.0f} ms" for figure in figures)])
-    print(markdown([f"Trials of {name}", "Median", "Slowest", "Optuna's median, mid-range"], rows))
+        figures = [summary(seconds[start:end]) for summary in (np.median, np.mean, np.max)]
+        rows.append([f"{start + 1} to {end}", *(f"{1000 * s:.0f} ms" for s in [*figures, peer])])
+    print(markdown([f"Trials of {problem.name}", "Median", "Mean", "Slowest", "Optuna"], rows))
 
 
 def timed_trial(searcher, problem):
@@ -103,14 +151,35 @@ def optuna_seconds(problem, trials):
     return np.median([timed_trial(peer, problem) for _ in range(5)])
 
 
+def timed_with_gradients(settings, trials):
+    """Each suggestion's seconds, on a rippled bowl whose every derivative is told."""
+    study, seconds = kr.Study(floats([(-1, 1)] * settings), {"loss": "min"}, seed=0), []
+    for _ in range(trials):
+        began = time.perf_counter()
+        (trial,) = study.ask()
+        seconds.append(time.perf_counter() - began)
+        x = np.array(list(trial.parameters.values())) - off_centre(settings)
+        slopes = dict(zip(trial.parameters, 2 * x + np.sin(6 * x), strict=True))
+        study.tell(trial, {"loss": np.sum(x**2 + (1 - np.cos(6 * x)) / 6)}, {"loss": slopes})
+    return seconds
+
+
+def gradients(args):
+    rows = []
+    for settings, trials in (12, 20), (20, 50), (50, 200):
+        seconds, _, before, after = in_fresh_process(OURS, timed_with_gradients, settings, trials)
+        last = seconds[-trials // 4 :]
+        times = (f"{s:.2f} s" for s in (np.median(last), max(last), max(seconds), sum(seconds)))
+        rows.append([f"{trials} trials of {settings} settings", *times, f"{after - before:.0f} MB"])
+    header = ["Median, last quarter", "Slowest, last quarter", "Slowest", "In all", "Added memory"]
+    print(markdown(["With gradients", *header], rows))
+
+
 if __name__ == "__main__":
+    tables = {table.__name__: table for table in (searches, interfaces, suggestions, gradients)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("table", choices=["searches", "suggestions"])
+    parser.add_argument("table", choices=tables)
     parser.add_argument("--peers", nargs="*", default=["optuna", "ax", "keras-tuner"])
-    parser.add_argument("--problem", default="hartmann6", help="a continuous one")
-    parser.add_argument("--trials", type=int, default=500)
+    parser.add_argument("--problem", help="a continuous one, for interfaces and suggestions")
     args = parser.parse_args()
-    if args.table == "searches":
-        searches([OURS, *args.peers])
-    else:
-        suggestions(args.problem, args.trials)
+    tables[args.table](args)

@@ -13,11 +13,15 @@ from keras_revopt.surrogates.backend import Tensor
 
 @dataclass(frozen=True)
 class LogNoisyExpectedImprovement(Acquisition):
-    """The default: noisy qEI in logarithms, which keeps a gradient where improvement is rare."""
+    """The default: noisy qEI in logarithms, which keeps a gradient where improvement is rare.
+
+    Args:
+        tail: the width over which the improvement's kink is rounded, in posterior deviations.
+    """
 
     log: ClassVar[bool] = True
     draws: int = 128
-    tail: float = 0.02
+    tail: float = 0.01
 
     def utility(self, samples: Tensor, prepared: Incumbent) -> Tensor:
         gains = prepared.best - samples

@@ -11,9 +11,10 @@ from keras_revopt.records import Goals, History, non_dominated
 from keras_revopt.strategies import fidelity, stopping
 from keras_revopt.strategies.base import Request
 from keras_revopt.strategies.default import default_surrogate
-from keras_revopt.surrogates import Backend, Fit, Observations, Surrogate
+from keras_revopt.surrogates import Backend, Fit, GaussianProcess, Observations, Surrogate
 
 CONTENDERS = 48  # trials per objective that may turn out to be the best
+LATEST_OUTCOMES = 1000  # trials from which the chance of failure is learned
 RISK = 0.3  # the added chance of failure at which a region is left alone
 
 
@@ -102,11 +103,13 @@ class Models:
 
         Failures that strike at random are fitted as noise, and then keep them from nowhere.
         """
-        ended = ~self.request.running
+        ended = np.flatnonzero(~self.request.running)[-LATEST_OUTCOMES:]
         points, failed = self.request.points[ended], self.request.failed[ended]
         groups = np.unique(self.request.space.owners, return_inverse=True)[1]
-        fit = self._fit("failures", Observations(points, failed.astype(float), groups=groups), None)
-        usual = float(np.clip(np.median(fit.predict(points[~failed][-256:])[0]), 0, 1))
+        data = Observations(points, failed.astype(float), groups=groups)
+        fit = self._fit("failures", data, GaussianProcess(warp=False, noisy=True))
+        succeeded = self.request.points[np.isfinite(self.request.scores).any(1)][-256:]
+        usual = float(np.clip(np.median(fit.predict(succeeded)[0]), 0, 1))
         return Limit(fit, usual + RISK * (1 - usual))
 
     def _fit(self, key: str, data: Observations, surrogate: Surrogate | None) -> Fit:

@@ -41,6 +41,11 @@ class Observations:
     metric: str = ""
     sign: float = 1.0
 
+    @property
+    def parameter_numbers(self) -> np.ndarray:
+        """`groups`, or a parameter for each column."""
+        return np.arange(self.points.shape[1]) if self.groups is None else self.groups
+
     def take(self, index: np.ndarray) -> "Observations":
         """The observations at these positions."""
         arrays = {name: getattr(self, name) for name in ("points", "values", "errors", "gradients")}

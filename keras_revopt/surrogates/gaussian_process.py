@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
+from keras_revopt.surrogates import bowl
 from keras_revopt.surrogates.backend import Backend
 from keras_revopt.surrogates.base import Fit, Observations
 from keras_revopt.surrogates.likelihood import (
@@ -25,7 +26,7 @@ from keras_revopt.surrogates.warp import Scale, Warp
 logger = logging.getLogger(__name__)
 
 MOST_RESULTS = 4000  # past this, the dense matrices take gigabytes
-FITTED_VALUES = 512  # hyperparameters are learned from at most this many values
+FITTED_VALUES = 256  # hyperparameters are learned from at most this many values
 FITTED_DERIVATIVES = 256  # and this many derivatives
 REFIT_GROWTH = 1.05
 RESTART_GROWTH = 1.3
@@ -38,6 +39,8 @@ class GaussianProcess:
 
     Args:
         warp: whether to learn a logarithmic warp of the values.
+        bowl: whether the prior mean may rise towards the ends of the ranges.
+        noisy: whether to expect a good part of the values' variance to be noise, rather than none.
         derivatives: how many derivative observations to condition on; 0 ignores gradients.
 
     Example:
@@ -48,6 +51,8 @@ class GaussianProcess:
     """
 
     warp: bool = True
+    bowl: bool = True
+    noisy: bool = False
     derivatives: int = 768
 
     def fit(self, data: Observations, state: dict[str, Any] | None, backend: Backend) -> Fit:
@@ -60,7 +65,7 @@ class GaussianProcess:
             )
         state = state or {}
         scale = Scale.of(data.values)
-        prior = Prior(data, scale, self.warp)
+        prior = Prior(data, scale, self.warp, self.bowl, self.noisy)
         sample = data.take(_spread_sample(data.values))
         plain = _Model(prior, backend, value_rows(sample, scale, backend))
         state = {**state, "values": plain.learn(state.get("values"), count, scale)}
@@ -82,7 +87,7 @@ class GaussianProcess:
                 model, learned = _Model(prior, backend, rows), state["gradients"]
         if model is plain and count > FITTED_VALUES:
             model = _Model(prior, backend, value_rows(data, scale, backend))
-        return model.condition(np.array(learned["parameters"]), scale, state)
+        return model.condition(np.array(learned["parameters"]), data, scale, state)
 
 
 class _Model:
@@ -120,7 +125,9 @@ class _Model:
         surprise = self._program(self.prior.expand(np.array(learned["parameters"])))[0]
         return float(np.nan_to_num(surprise[self.rows.share > 0].sum(), nan=1e30))
 
-    def condition(self, parameters: np.ndarray, scale: Scale, state: dict[str, Any]) -> Fit:
+    def condition(
+        self, parameters: np.ndarray, data: Observations, scale: Scale, state: dict[str, Any]
+    ) -> Fit:
         parameters, found = self._factorize(parameters)
         expanded = self.prior.expand(parameters)
         columns = len(expanded) - len(Scalars._fields)
@@ -131,6 +138,7 @@ class _Model:
             length_scales,
             scalars.variance,
             scalars.mean,
+            scalars.depth * bowl.column_weights(data),
             found.whitener,
             found.whitened,
             has_derivatives=self.rows.derivative is not None,

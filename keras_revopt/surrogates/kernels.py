@@ -4,6 +4,7 @@ TFP's own Matérn forms an `[n, n, d]` tensor of differences; these use matrix p
 """
 
 import math
+from collections.abc import Callable
 
 import tensorflow as tf
 from tensorflow_probability.python.math.psd_kernels import PositiveSemidefiniteKernel
@@ -41,21 +42,16 @@ class Matern(PositiveSemidefiniteKernel):
 
     def _matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
         left = x1 * self._stretch
-        square, r, decay = self._radial(left, left if x2 is x1 else x2 * self._stretch)
+        right = left if x2 is x1 else x2 * self._stretch
+        if left.shape.rank == right.shape.rank == 2:
+            return self.variance * _correlation(left, right)
+        square, r, decay = self._radial(left, right)
         return (1 + r + square / 3) * decay
 
     def _radial(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`r**2`, `r` and `variance * exp(-r)` between stretched points."""
-        if self.dtype == tf.float32:  # the expansion below would cancel all seven digits
-            gaps = tf.expand_dims(left, -2) - tf.expand_dims(right, -3)
-            square = tf.reduce_sum(tf.square(gaps), -1)
-        else:
-            square = (
-                _dot_each(left, left)
-                + tf.linalg.matrix_transpose(_dot_each(right, right))
-                - tf.matmul(2 * left, right, transpose_b=True)
-            )
-        r = tf.sqrt(tf.abs(square) + 1e-30)
+        square = _squared_distances(left, right)
+        r = tf.sqrt(square + 1e-30)
         return square, r, self.variance * tf.exp(-r)
 
 
@@ -88,6 +84,30 @@ class DerivativeMatern(Matern):
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         location, direction = tf.split(rows[..., :-1], 2, axis=-1)
         return location * self._stretch, direction * self._stretch, rows[..., -1:]
+
+
+@tf.custom_gradient
+def _correlation(left: Tensor, right: Tensor) -> tuple[Tensor, Callable]:
+    """Between stretched points. The automatic gradient has five times the operations."""
+    square = _squared_distances(left, right)
+    r = tf.sqrt(square)
+    decay = tf.exp(-r)
+    near = decay + r * decay
+
+    def gradient(upstream: Tensor) -> tuple[Tensor, Tensor]:
+        pull = upstream * near
+        towards_right = tf.matmul(pull, right) - tf.reduce_sum(pull, 1, keepdims=True) * left
+        totals = tf.expand_dims(tf.reduce_sum(pull, 0), 1)
+        return towards_right / 3, (tf.matmul(pull, left, transpose_a=True) - totals * right) / 3
+
+    return near + square * decay * (1 / 3), gradient
+
+
+def _squared_distances(left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype == tf.float32:  # the expansion below would cancel all seven digits
+        return tf.reduce_sum(tf.square(tf.expand_dims(left, -2) - tf.expand_dims(right, -3)), -1)
+    lengths = _dot_each(left, left) + tf.linalg.matrix_transpose(_dot_each(right, right))
+    return tf.abs(lengths - tf.matmul(2 * left, right, transpose_b=True))
 
 
 def _dot_each(left: Tensor, right: Tensor) -> Tensor:

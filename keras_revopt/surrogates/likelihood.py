@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_revopt.surrogates import bowl
 from keras_revopt.surrogates.backend import Tensor
 from keras_revopt.surrogates.kernels import DerivativeMatern, Matern
 from keras_revopt.surrogates.warp import Warp
@@ -23,6 +24,7 @@ class Scalars(NamedTuple):
     gradient_noise: Any
     gradient_noise_square: Any
     gradient_noise_fourth: Any
+    depth: Any  # of the prior mean's bowl
     mean: Any
 
 
@@ -32,6 +34,7 @@ class Rows(NamedTuple):
     index_points: Tensor  # [r, d], or [r, 2 * d + 1] with derivatives
     unit: Tensor  # the value of the row's trial
     share: Tensor  # 1 / (number of values) for a value, otherwise 0
+    bowl: Tensor  # what the row would read of a bowl of depth 1
     is_real: Tensor  # 0 for padding
     known_variance: Tensor
     infers_noise: Tensor
@@ -47,7 +50,8 @@ class ExactPosterior(NamedTuple):
     index_points: Tensor
     length_scales: Tensor
     prior_variance: Tensor
-    prior_mean: Tensor
+    prior_mean: Tensor  # its average over the cube
+    bowl: Tensor  # [d, 1]: the column weights times the depth
     whitener: Tensor  # [r, r]
     whitened: Tensor  # [r, 1]: the whitener times the residuals
     has_derivatives: bool
@@ -61,7 +65,8 @@ class ExactPosterior(NamedTuple):
         return points, tf.matmul(cross, self.whitener, transpose_b=True)
 
     def mean(self, embedded: tuple) -> Tensor:
-        return self.prior_mean + tf.squeeze(tf.matmul(embedded[1], self.whitened), 1)
+        varying = bowl.heights(embedded[0], self.bowl) + tf.matmul(embedded[1], self.whitened)
+        return self.prior_mean + tf.squeeze(varying, 1)
 
     def variance(self, embedded: tuple) -> Tensor:
         return self.prior_variance - tf.reduce_sum(tf.square(embedded[1]), 1)
@@ -94,7 +99,7 @@ def evidence(parameters: Tensor, rows: Rows) -> Evidence:
     the inverse factor that the posterior needs.
 
     Args:
-        parameters: `[d + 8]`: log length scales, then `Scalars`.
+        parameters: `[d + 9]`: log length scales, then `Scalars`.
     """
     logs, mean = tf.split(parameters, [-1, 1])
     length_scales, positive = tf.split(tf.exp(logs), [-1, len(Scalars._fields) - 1])
@@ -124,6 +129,7 @@ def evidence(parameters: Tensor, rows: Rows) -> Evidence:
             + steepness
             * (scalars.gradient_noise_square + steepness * scalars.gradient_noise_fourth)
         )
+    residuals -= scalars.depth * rows.bowl
     prior = kernel(scalars.variance, length_scales).matrix(rows.index_points, rows.index_points)
 
     factor = tf.linalg.cholesky(tf.linalg.set_diag(prior, tf.linalg.diag_part(prior) + noise))

@@ -1,6 +1,7 @@
 """Priors and bounds for the exact Gaussian process's hyperparameters."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,50 +9,74 @@ from keras_revopt.surrogates.base import Observations
 from keras_revopt.surrogates.likelihood import Scalars
 from keras_revopt.surrogates.warp import STRAIGHT, Scale
 
-LENGTH = 0.2  # the typical length scale, over the root of the dimension
-CATEGORY_LENGTH = 2.0  # at which the values of an unordered choice have a correlation of 0.7
+LENGTH = 0.3  # the typical length scale, over the root of the dimension
+CATEGORY_LENGTH = 4.0  # at which the values of an unordered choice have a correlation of 0.9
 FIDELITY_LENGTH = 2.0
-LENGTH_SHARED = 1.0  # the deviation of the log length scales' mean
+LENGTH_SHARED = 0.7  # the deviation of the log length scales' mean
 LENGTH_OWN = 0.7  # and of each about that mean
-VARIANCE = (1.0, 1.5)
-GRADIENT_NOISE = (3e-2, 3.0, 1e-3, 1e8)
-GRADIENT_SQUARE = (0.1, 1.0, 1e-2, 1e2)
-GRADIENT_FOURTH = (1e-4, 3.0, 1e-10, 1e2)
-MEAN = (1.0, 2.0)
-NOISE = (1e-3, 3.0)
-MARGIN = (2.0, 1.5, 0.02)
+
+
+class LogNormal(NamedTuple):
+    """A prior and bounds for one hyperparameter. Warped values have a variance of 1."""
+
+    median: float
+    deviation: float  # of the logarithm
+    low: float
+    high: float
+
+    @classmethod
+    def fixed(cls, value: float) -> "LogNormal":
+        return cls(value, 1.0, value, value)
+
+
+SCALARS = Scalars(
+    variance=LogNormal(1.0, 1.0, 1e-2, 1e4),
+    noise=LogNormal(1e-4, 3.0, 1e-9, 10.0),
+    # Relative to the distance from the median value to that end of the range.
+    below=LogNormal(3.0, 1.5, 0.02, STRAIGHT),
+    above=LogNormal(3.0, 1.5, 0.02, STRAIGHT),
+    gradient_noise=LogNormal(3e-2, 3.0, 1e-3, 1e8),
+    gradient_noise_square=LogNormal(0.1, 1.0, 1e-2, 1e2),
+    gradient_noise_fourth=LogNormal(1e-4, 3.0, 1e-10, 1e2),
+    depth=LogNormal(2.0, 1.0, 1e-3, 30.0),
+    mean=LogNormal(1.0, 2.0, math.exp(-30), math.exp(30)),  # of its exponential
+)
+NOISY = LogNormal(0.1, 1.5, 1e-3, 10.0)
 
 
 class Prior:
     """A Gaussian over one log length scale per parameter, followed by `Scalars`.
 
     Length scales grow with the root of the dimension (Hvarfner et al. 2024), and are drawn
-    towards each other, which steadies them while there are few trials.
+    towards each other, which steadies them while there are few trials. The other arguments are
+    those of `GaussianProcess`.
     """
 
-    def __init__(self, data: Observations, scale: Scale, warp: bool) -> None:
-        groups = np.arange(data.points.shape[1]) if data.groups is None else data.groups
+    def __init__(
+        self,
+        data: Observations,
+        scale: Scale,
+        warp: bool = True,
+        bowl: bool = True,
+        noisy: bool = False,
+    ) -> None:
+        groups = data.parameter_numbers
         self.lengths = int(groups.max()) + 1
         self._index = np.r_[groups, self.lengths + np.arange(len(Scalars._fields))]
         middle = float(np.median(scale.pulled)) / scale.half_span or 0.5
 
-        def margin(room: float) -> tuple[float, ...]:
+        def margin(relative: LogNormal, room: float) -> LogNormal:
             if not warp:
-                return STRAIGHT, 1.0, STRAIGHT, STRAIGHT
+                return LogNormal.fixed(STRAIGHT)
             room = max(room, 1e-12)
-            return MARGIN[0] * room, MARGIN[1], MARGIN[2] * room, STRAIGHT
+            return relative._replace(median=relative.median * room, low=relative.low * room)
 
-        # Each is a median, the deviation of the logarithm, and two bounds.
-        length = (LENGTH * math.sqrt(self.lengths), LENGTH_OWN, 5e-3, 1e3)
-        scalars = Scalars(
-            variance=(*VARIANCE, 1e-2, 1e4),
-            noise=(*NOISE, 1e-9, 10.0),
-            below=margin(middle),
-            above=margin(1 - middle),
-            gradient_noise=GRADIENT_NOISE,
-            gradient_noise_square=GRADIENT_SQUARE,
-            gradient_noise_fourth=GRADIENT_FOURTH,
-            mean=(*MEAN, math.exp(-30), math.exp(30)),
+        length = LogNormal(LENGTH * math.sqrt(self.lengths), LENGTH_OWN, 5e-3, 1e3)
+        scalars = SCALARS._replace(
+            noise=NOISY if noisy else SCALARS.noise,
+            below=margin(SCALARS.below, middle),
+            above=margin(SCALARS.above, 1 - middle),
+            depth=SCALARS.depth if bowl else LogNormal.fixed(1e-12),
         )
         table = np.array([*[length] * self.lengths, *scalars])
         table[: self.lengths, 0][np.bincount(groups) > 1] = CATEGORY_LENGTH
@@ -60,7 +85,8 @@ class Prior:
         self.centre, self.low, self.high = np.log(table[:, [0, 2, 3]]).T
         # A fit that starts with little noise has no gradient towards more.
         self.start = self.centre.copy()
-        self.start[self.lengths + Scalars._fields.index("noise")] = math.log(0.03)
+        noise = self.lengths + Scalars._fields.index("noise")
+        self.start[noise] = max(self.centre[noise], math.log(0.03))
         self._deviation = table[:, 1]
         self._shrink = LENGTH_SHARED**2 / (LENGTH_OWN**2 + self.lengths * LENGTH_SHARED**2)
 
@@ -76,7 +102,9 @@ class Prior:
         """Roughly the posterior's deviation after `rows` observations."""
         information = np.r_[
             np.full(self.lengths, rows / self.lengths),
-            Scalars(rows / 4, rows / 50, rows / 20, rows / 20, rows / 20, rows / 20, rows / 20, 1),
+            Scalars._make([rows / 20] * len(Scalars._fields))._replace(
+                variance=rows / 4, noise=rows / 50, depth=2, mean=1
+            ),
         ]
         return (information + self._deviation**-2) ** -0.5
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from keras_revopt.surrogates import bowl
 from keras_revopt.surrogates.backend import Backend, pad
 from keras_revopt.surrogates.base import Observations
 from keras_revopt.surrogates.likelihood import Rows
 from keras_revopt.surrogates.warp import Scale
 
 SILENT = 1e12  # the noise variance of a padding row
-VANISHED = 0.03
-KEEP = 1.0
+VANISHED = 0.03  # a derivative that would cross this share of the values' range in the whole cube
 EXPLODED = 1e3  # a derivative that would cross the values' range in a thousandth of the cube
 
 
@@ -23,7 +23,6 @@ def usable_gradients(data: Observations, scale: Scale) -> np.ndarray | None:
     # A run that learned nothing has a poor value and no slope, which would teach that none has.
     flat = ~(np.abs(gradients) > VANISHED).any(1)
     gradients[flat & (scale.to_unit(data.values) > VANISHED)] = np.nan
-    gradients[data.values > np.quantile(data.values, KEEP)] = np.nan
     return None if np.isnan(gradients).all() else gradients
 
 
@@ -48,10 +47,12 @@ def derivative_rows(
             [data.points, np.zeros_like(data.points), np.ones((count, 1))],
         ]
     )
+    bowl_slopes = bowl.slopes(data.points[trials], directions, bowl.column_weights(data))
     rows = Rows(
         index_points=index_points,
         unit=np.r_[values.unit[trials], values.unit],
         share=np.r_[zeros, values.share],
+        bowl=np.r_[bowl_slopes[:, 0], values.bowl],
         is_real=np.r_[ones, values.is_real],
         known_variance=np.r_[zeros, values.known_variance],
         infers_noise=np.r_[zeros, values.infers_noise],
@@ -100,6 +101,7 @@ def _values(data: Observations, scale: Scale, backend: Backend) -> Rows:
         index_points=data.points,
         unit=scale.to_unit(data.values),
         share=np.full(count, 1 / count),
+        bowl=bowl.heights(data.points, bowl.column_weights(data))[:, 0],
         is_real=np.ones(count),
         known_variance=known,
         infers_noise=np.isnan(errors).astype(float),

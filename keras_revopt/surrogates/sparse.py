@@ -19,7 +19,7 @@ from keras_revopt.surrogates.kernels import Matern
 
 MOST_RESULTS = 20_000
 MOST_INDUCING = 2048
-FITTED = 384  # results that the hyperparameters are learned from
+FITTED = 256  # results that the hyperparameters are learned from
 REFIT_GROWTH = 1.25
 JITTER = 1e-8
 
@@ -132,7 +132,7 @@ def _hyperparameters(data: Observations, state: dict[str, Any]) -> tuple[Fit, di
     # The sample stops growing, so the exact process cannot tell when to learn again.
     if not state.get("sampled", 0) <= count < state.get("sampled", 0) * REFIT_GROWTH:
         state = {"sampled": count}
-    exact = GaussianProcess().fit(sample, state.get("exact"), FITTING)
+    exact = GaussianProcess(bowl=False).fit(sample, state.get("exact"), FITTING)
     return exact, {**state, "exact": exact.state}
 
 

@@ -108,7 +108,7 @@ def test_the_log_form_has_a_gradient_where_the_plain_one_has_none(exact):
 def test_thompson_draws_have_the_posteriors_spread(exact):
     point = promising(exact, 1)
     beliefs = acq.Beliefs([exact], [], POINTS, wave(POINTS)[:, None])
-    rng, support = np.random.default_rng(0), cube(128, seed=3)
+    rng, support = np.random.default_rng(0), cube(64, seed=3)
     thompson = acq.ThompsonSampling()
     drawn = [
         -acq.Scorer(thompson, beliefs, NOTHING, rng, 1, support)(point[None]) for _ in range(200)

@@ -53,6 +53,6 @@ def test_held_out_drops_the_trials_own_gradient():
     covariance, residuals = factor @ factor.T, (factor @ posterior.whitened)[:, 0]
     row, others = len(rows) - len(POINTS), (rows[:, :3] != POINTS[0]).any(1)
     gain = np.linalg.solve(covariance[np.ix_(others, others)], covariance[others, row])
-    mean = posterior.prior_mean + gain @ residuals[others]
+    mean = model.to_warped(wave(POINTS[0])) - residuals[row] + gain @ residuals[others]
     variance = covariance[row, row] - gain @ covariance[others, row]
     np.testing.assert_allclose(np.array(model.held_out())[:, 0], [mean, variance], rtol=1e-5)

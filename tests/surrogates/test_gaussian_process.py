@@ -14,7 +14,11 @@ from keras_revopt.surrogates.priors import Prior
 from keras_revopt.surrogates.rows import derivative_rows, usable_gradients, value_rows
 from tests.surrogates.data import cube, error, fit, wave, wave_gradient
 
-PARAMETERS = np.r_[np.log([0.4, 0.7, 1.5, 1.3, 0.02, 0.3, 2.0, 0.05, 0.02, 0.01]), 0.2]
+PARAMETERS = np.r_[np.log([0.4, 0.7, 1.5, 1.3, 0.02, 0.3, 2.0, 0.05, 0.02, 0.01, 0.6]), 0.2]
+
+
+def bowl(points):
+    return np.mean((2 * points - 1) ** 2, -1) - 1 / 3
 
 
 def numpy_posterior(model, points, targets, queries):
@@ -26,7 +30,9 @@ def numpy_posterior(model, points, targets, queries):
     gain = np.linalg.solve(
         kernel(points, points) + noise * np.eye(len(points)), kernel(points, queries)
     )
-    mean = model.posterior.prior_mean + gain.T @ (targets - model.posterior.prior_mean)
+    depth = model.posterior.bowl.sum() / 4
+    prior = [model.posterior.prior_mean + depth * bowl(x) for x in (queries, points)]
+    mean = prior[0] + gain.T @ (targets - prior[1])
     return mean, kernel(queries, queries) - kernel(queries, points) @ gain
 
 
@@ -56,7 +62,7 @@ def test_likelihood_equals_tfps():
     process = tfp.distributions.GaussianProcess(
         Matern(1.3, np.exp(PARAMETERS[:3])),
         data.points,
-        mean_fn=lambda x: np.full(1, 0.2),
+        mean_fn=lambda x: 0.2 + 0.6 * bowl(np.asarray(x)),
         observation_noise_variance=np.float64(0.02 - 1e-6),  # TFP adds this much jitter
     )
     slopes = (warp.apply(rows.unit + 1e-6) - warp.apply(rows.unit - 1e-6)) / 2e-6
@@ -83,6 +89,21 @@ def test_prior_gradient_equals_finite_differences():
     prior = Prior(data, Scale.of(data.values), warp=True)
     expected = approx_fprime(PARAMETERS, lambda p: prior.penalty(p)[0])
     np.testing.assert_allclose(prior.penalty(PARAMETERS)[1], expected, atol=1e-5)
+
+
+def test_the_bowl_is_as_deep_as_the_results_say():
+    points = cube(30)
+    valley, hill = (fit(points, sign * bowl(points), warp=False) for sign in (1, -1))
+    assert valley.posterior.bowl.sum() > 4 * hill.posterior.bowl.sum()
+    corner = np.ones((1, 3))
+    assert valley.predict(corner)[0] == pytest.approx(2 / 3, abs=0.02)
+    assert hill.predict(corner)[0] < -0.3
+
+
+def test_choices_and_the_fidelity_have_no_bowl():
+    points = np.c_[np.eye(2)[np.arange(9) % 2], cube(9)]
+    model = fit(points, wave(points[:, 2:]), groups=np.array([0, 0, 1, 2, 3]), fidelity=4)
+    assert np.flatnonzero(model.posterior.bowl).tolist() == [2, 3]
 
 
 def test_noise_is_inferred():
@@ -154,7 +175,7 @@ def test_a_singular_covariance_falls_back():
     scale = Scale.of(data.values)
     rows = value_rows(data, scale, Backend())._replace(jitter=np.float64(1e-17))
     assert np.isnan(Backend().bind(evidence, rows)(PARAMETERS).surprise).any()
-    model = _Model(Prior(data, scale, True), Backend(), rows).condition(PARAMETERS, scale, {})
+    model = _Model(Prior(data, scale), Backend(), rows).condition(PARAMETERS, data, scale, {})
     assert np.isfinite(model.predict(cube(3))).all()
 
 

@@ -9,9 +9,9 @@ from tests.surrogates.data import cube
 LENGTHS = np.array([0.3, 0.8, 2.0])
 
 
-def reference():
+def reference(lengths=LENGTHS):
     base = tfp.math.psd_kernels.MaternFiveHalves(np.sqrt(1.7))
-    return tfp.math.psd_kernels.FeatureScaled(base, LENGTHS)
+    return tfp.math.psd_kernels.FeatureScaled(base, lengths)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-6)])
@@ -20,6 +20,17 @@ def test_matern_equals_tfps(dtype, tolerance):
     kernel = Matern(1.7, LENGTHS.astype(dtype))
     np.testing.assert_allclose(kernel.matrix(x, y), reference().matrix(x, y), atol=tolerance)
     np.testing.assert_allclose(kernel.apply(x, y), reference().apply(x, y), atol=tolerance)
+
+
+def test_materns_written_gradient_equals_tfps_automatic_one():
+    inputs = [tf.constant(a) for a in (cube(5), cube(4, seed=1), LENGTHS)]
+    x, y, lengths = inputs
+    weights = np.random.default_rng(0).normal(size=(5, 4))
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(inputs)
+        ours, theirs = (k.matrix(x, y) * weights for k in (Matern(1.7, lengths), reference(lengths)))
+    for pair in zip(tape.gradient(ours, inputs), tape.gradient(theirs, inputs), strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-10)
 
 
 def test_derivative_blocks_equal_automatic_differentiation():
