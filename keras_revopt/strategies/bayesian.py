@@ -22,7 +22,7 @@ from keras_revopt.surrogates.backend import one_blas_thread
 logger = logging.getLogger(__name__)
 
 INITIAL_TRIALS = 4
-INITIAL_TRIALS_WITH_GRADIENTS = 3
+INITIAL_TRIALS_WITH_GRADIENTS = 2
 LARGEST_JOINT_BATCH = 512  # columns in all
 MOST_PENDING = 128  # the latest, so that the time of a large batch grows only linearly
 
@@ -144,7 +144,7 @@ class Bayesian:
 
     def _initial_count(self, request: Request) -> int:
         has_gradients = any(trial.gradients for trial in request.trials[:INITIAL_TRIALS])
-        usual = INITIAL_TRIALS_WITH_GRADIENTS if has_gradients else INITIAL_TRIALS
+        usual = INITIAL_TRIALS_WITH_GRADIENTS if has_gradients or request.related else INITIAL_TRIALS
         return self.initial_trials or usual * (2 if request.space.fidelity else 1)  # being cheap
 
     def _initial_design(self, request: Request) -> np.ndarray:

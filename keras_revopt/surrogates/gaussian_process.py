@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from keras_revopt.surrogates import bowl
+from keras_revopt.surrogates import additive, bowl
 from keras_revopt.surrogates.backend import Backend
 from keras_revopt.surrogates.base import Fit, Observations
 from keras_revopt.surrogates.likelihood import (
@@ -30,7 +30,7 @@ FITTED_VALUES = 256  # hyperparameters are learned from at most this many values
 FITTED_DERIVATIVES = 256  # and this many derivatives
 REFIT_GROWTH = 1.05
 RESTART_GROWTH = 1.3
-DISTRUST = 5.0  # nats by which gradients may worsen the prediction of values before they go
+DISTRUST = 7.0  # nats by which gradients may worsen the prediction of values before they go
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class GaussianProcess:
 
     Args:
         warp: whether to learn a logarithmic warp of the values.
-        bowl: whether the prior mean may rise towards the ends of the ranges.
+        trend: whether to add an additive kernel, and a prior mean that rises towards the ends of
+            the ranges. The size of each is fitted.
         noisy: whether to expect a good part of the values' variance to be noise, rather than none.
         derivatives: how many derivative observations to condition on; 0 ignores gradients.
 
@@ -51,7 +52,7 @@ class GaussianProcess:
     """
 
     warp: bool = True
-    bowl: bool = True
+    trend: bool = True
     noisy: bool = False
     derivatives: int = 768
 
@@ -65,7 +66,7 @@ class GaussianProcess:
             )
         state = state or {}
         scale = Scale.of(data.values)
-        prior = Prior(data, scale, self.warp, self.bowl, self.noisy)
+        prior = Prior(data, scale, self.warp, self.trend, self.noisy)
         sample = data.take(_spread_sample(data.values))
         plain = _Model(prior, backend, value_rows(sample, scale, backend))
         state = {**state, "values": plain.learn(state.get("values"), count, scale)}
@@ -136,7 +137,10 @@ class _Model:
         posterior = ExactPosterior(
             self.rows.index_points,
             length_scales,
+            scalars.variance + scalars.additive,
             scalars.variance,
+            additive.amplitudes(columns, scalars.additive),
+            self.rows.features * np.sqrt(scalars.additive),
             scalars.mean,
             scalars.depth * bowl.column_weights(data),
             found.whitener,
@@ -165,7 +169,9 @@ class _Model:
         for trying in (parameters, self.prior.centre):
             for boost in (1.0, 1e2, 1e4):
                 rows = self.rows._replace(jitter=self.rows.jitter * boost)
-                found = self.backend.bind(evidence, rows)(self.prior.expand(trying))
+                reusable = boost == 1 and self._program.function is evidence
+                program = self._program if reusable else self.backend.bind(evidence, rows)
+                found = program(self.prior.expand(trying))
                 if np.isfinite(found.surprise).all():
                     return trying, found
                 logger.debug("The covariance is singular at jitter %g.", rows.jitter)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_revopt.surrogates import bowl
+from keras_revopt.surrogates import additive, bowl
 from keras_revopt.surrogates.backend import Tensor
 from keras_revopt.surrogates.kernels import DerivativeMatern, Matern
 from keras_revopt.surrogates.warp import Warp
@@ -16,7 +16,8 @@ from keras_revopt.surrogates.warp import Warp
 class Scalars(NamedTuple):
     """The hyperparameters that follow the `d` length scales. All but `mean` are fitted as logs."""
 
-    variance: Any
+    variance: Any  # of the Matérn kernel
+    additive: Any  # the variance of the additive one
     noise: Any
     below: Any  # the warp's margins
     above: Any
@@ -32,6 +33,8 @@ class Rows(NamedTuple):
     """What is observed, on the scale where values span [0, 1]. Vectors are `[r]`."""
 
     index_points: Tensor  # [r, d], or [r, 2 * d + 1] with derivatives
+    features: Tensor  # [r, 8 * d]: the additive kernel's, at variance 1
+    gram: Tensor  # [r, r]: their dot products
     unit: Tensor  # the value of the row's trial
     share: Tensor  # 1 / (number of values) for a value, otherwise 0
     bowl: Tensor  # what the row would read of a bowl of depth 1
@@ -49,20 +52,25 @@ class ExactPosterior(NamedTuple):
 
     index_points: Tensor
     length_scales: Tensor
-    prior_variance: Tensor
+    prior_variance: Tensor  # of both kernels together
+    matern_variance: Tensor
+    amplitudes: Tensor  # [d, 8]: the additive kernel's
+    features: Tensor  # [r, 8 * d]
     prior_mean: Tensor  # its average over the cube
     bowl: Tensor  # [d, 1]: the column weights times the depth
     whitener: Tensor  # [r, r]
     whitened: Tensor  # [r, 1]: the whitener times the residuals
     has_derivatives: bool
 
-    def embed(self, points: Tensor) -> tuple[Tensor, Tensor]:
+    def embed(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if self.has_derivatives:
-            kernel = DerivativeMatern(self.prior_variance, self.length_scales)
+            kernel = DerivativeMatern(self.matern_variance, self.length_scales)
             cross = kernel.values_against(points, self.index_points)
         else:
             cross = self.kernel().matrix(points, self.index_points)
-        return points, tf.matmul(cross, self.whitener, transpose_b=True)
+        features = additive.features(points, self.amplitudes)
+        cross += tf.matmul(features, self.features, transpose_b=True)
+        return points, tf.matmul(cross, self.whitener, transpose_b=True), features
 
     def mean(self, embedded: tuple) -> Tensor:
         varying = bowl.heights(embedded[0], self.bowl) + tf.matmul(embedded[1], self.whitened)
@@ -73,11 +81,12 @@ class ExactPosterior(NamedTuple):
 
     def covariance(self, left: tuple, right: tuple) -> Tensor:
         explained = tf.matmul(left[1], right[1], transpose_b=True)
-        return self.kernel().matrix(left[0], right[0]) - explained
+        waves = tf.matmul(left[2], right[2], transpose_b=True)
+        return self.kernel().matrix(left[0], right[0]) + waves - explained
 
     def kernel(self) -> Matern:
-        """The fitted TFP kernel between values."""
-        return Matern(self.prior_variance, self.length_scales)
+        """The fitted TFP kernel between values, without the additive part."""
+        return Matern(self.matern_variance, self.length_scales)
 
 
 class Evidence(NamedTuple):
@@ -99,7 +108,7 @@ def evidence(parameters: Tensor, rows: Rows) -> Evidence:
     the inverse factor that the posterior needs.
 
     Args:
-        parameters: `[d + 9]`: log length scales, then `Scalars`.
+        parameters: `[d + 10]`: log length scales, then `Scalars`.
     """
     logs, mean = tf.split(parameters, [-1, 1])
     length_scales, positive = tf.split(tf.exp(logs), [-1, len(Scalars._fields) - 1])
@@ -116,7 +125,7 @@ def evidence(parameters: Tensor, rows: Rows) -> Evidence:
     noise = (
         rows.known_variance * tf.square(slope)
         + rows.infers_noise * scalars.noise
-        + (rows.extra_variance + rows.jitter * scalars.variance)
+        + (rows.extra_variance + rows.jitter * (scalars.variance + scalars.additive))
     )
     kernel = Matern
     if rows.derivative is not None:
@@ -131,6 +140,7 @@ def evidence(parameters: Tensor, rows: Rows) -> Evidence:
         )
     residuals -= scalars.depth * rows.bowl
     prior = kernel(scalars.variance, length_scales).matrix(rows.index_points, rows.index_points)
+    prior += scalars.additive * rows.gram
 
     factor = tf.linalg.cholesky(tf.linalg.set_diag(prior, tf.linalg.diag_part(prior) + noise))
     whitener = tf.linalg.triangular_solve(factor, tf.linalg.diag(tf.ones_like(noise)))

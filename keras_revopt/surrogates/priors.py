@@ -9,7 +9,7 @@ from keras_revopt.surrogates.base import Observations
 from keras_revopt.surrogates.likelihood import Scalars
 from keras_revopt.surrogates.warp import STRAIGHT, Scale
 
-LENGTH = 0.3  # the typical length scale, over the root of the dimension
+LENGTH = 0.25  # the typical length scale, over the root of the dimension
 CATEGORY_LENGTH = 4.0  # at which the values of an unordered choice have a correlation of 0.9
 FIDELITY_LENGTH = 2.0
 LENGTH_SHARED = 0.7  # the deviation of the log length scales' mean
@@ -30,17 +30,19 @@ class LogNormal(NamedTuple):
 
 
 SCALARS = Scalars(
-    variance=LogNormal(1.0, 1.0, 1e-2, 1e4),
+    variance=LogNormal(0.8, 1.0, 1e-2, 1e4),
+    additive=LogNormal(0.6, 1.5, 1e-3, 1e4),
     noise=LogNormal(1e-4, 3.0, 1e-9, 10.0),
     # Relative to the distance from the median value to that end of the range.
     below=LogNormal(3.0, 1.5, 0.02, STRAIGHT),
     above=LogNormal(3.0, 1.5, 0.02, STRAIGHT),
     gradient_noise=LogNormal(3e-2, 3.0, 1e-3, 1e8),
-    gradient_noise_square=LogNormal(0.1, 1.0, 1e-2, 1e2),
+    gradient_noise_square=LogNormal(0.2, 1.0, 1e-2, 1e2),
     gradient_noise_fourth=LogNormal(1e-4, 3.0, 1e-10, 1e2),
     depth=LogNormal(2.0, 1.0, 1e-3, 30.0),
     mean=LogNormal(1.0, 2.0, math.exp(-30), math.exp(30)),  # of its exponential
 )
+ABSENT = LogNormal.fixed(1e-12)
 NOISY = LogNormal(0.1, 1.5, 1e-3, 10.0)
 
 
@@ -57,7 +59,7 @@ class Prior:
         data: Observations,
         scale: Scale,
         warp: bool = True,
-        bowl: bool = True,
+        trend: bool = True,
         noisy: bool = False,
     ) -> None:
         groups = data.parameter_numbers
@@ -76,8 +78,9 @@ class Prior:
             noise=NOISY if noisy else SCALARS.noise,
             below=margin(SCALARS.below, middle),
             above=margin(SCALARS.above, 1 - middle),
-            depth=SCALARS.depth if bowl else LogNormal.fixed(1e-12),
         )
+        if not trend:
+            scalars = scalars._replace(additive=ABSENT, depth=ABSENT)
         table = np.array([*[length] * self.lengths, *scalars])
         table[: self.lengths, 0][np.bincount(groups) > 1] = CATEGORY_LENGTH
         if data.fidelity is not None:
@@ -103,7 +106,7 @@ class Prior:
         information = np.r_[
             np.full(self.lengths, rows / self.lengths),
             Scalars._make([rows / 20] * len(Scalars._fields))._replace(
-                variance=rows / 4, noise=rows / 50, depth=2, mean=1
+                variance=rows / 4, noise=rows / 50, additive=2, depth=2, mean=1
             ),
         ]
         return (information + self._deviation**-2) ** -0.5

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keras_revopt.surrogates import bowl
+from keras_revopt.surrogates import additive, bowl
 from keras_revopt.surrogates.backend import Backend, pad
 from keras_revopt.surrogates.base import Observations
 from keras_revopt.surrogates.likelihood import Rows
@@ -28,7 +28,7 @@ def usable_gradients(data: Observations, scale: Scale) -> np.ndarray | None:
 
 def value_rows(data: Observations, scale: Scale, backend: Backend) -> Rows:
     """One row for each observation."""
-    return _padded(_values(data, scale, backend), backend)
+    return _finished(_values(data, scale, backend), backend)
 
 
 def derivative_rows(
@@ -50,6 +50,8 @@ def derivative_rows(
     bowl_slopes = bowl.slopes(data.points[trials], directions, bowl.column_weights(data))
     rows = Rows(
         index_points=index_points,
+        features=np.r_[additive.row_features(data.points[trials], directions), values.features],
+        gram=None,
         unit=np.r_[values.unit[trials], values.unit],
         share=np.r_[zeros, values.share],
         bowl=np.r_[bowl_slopes[:, 0], values.bowl],
@@ -61,7 +63,7 @@ def derivative_rows(
         derivative=np.r_[(chosen * directions).sum(1), np.zeros(count)],
         steepness=np.r_[(chosen**2).sum(1) / known.sum(1), np.zeros(count)],
     )
-    return _padded(rows, backend)
+    return _finished(rows, backend)
 
 
 def _choose_derivatives(
@@ -99,6 +101,8 @@ def _values(data: Observations, scale: Scale, backend: Backend) -> Rows:
         known = np.minimum(np.nan_to_num(errors) * scale.slope(data.values), 1e3) ** 2
     return Rows(
         index_points=data.points,
+        features=additive.row_features(data.points),
+        gram=None,
         unit=scale.to_unit(data.values),
         share=np.full(count, 1 / count),
         bowl=bowl.heights(data.points, bowl.column_weights(data))[:, 0],
@@ -110,8 +114,10 @@ def _values(data: Observations, scale: Scale, backend: Backend) -> Rows:
     )
 
 
-def _padded(rows: Rows, backend: Backend) -> Rows:
+def _finished(rows: Rows, backend: Backend) -> Rows:
+    """Pads the rows, and fills in `gram`."""
     size = backend.size(len(rows.unit))
     fill = {"extra_variance": SILENT, "unit": 0.5}
     vectors = {name: v for name, v in rows._asdict().items() if v is not None and v.ndim}
-    return rows._replace(**{k: pad(v, size, fill.get(k, 0.0)) for k, v in vectors.items()})
+    rows = rows._replace(**{k: pad(v, size, fill.get(k, 0.0)) for k, v in vectors.items()})
+    return rows._replace(gram=rows.features @ rows.features.T)

@@ -132,7 +132,7 @@ def _hyperparameters(data: Observations, state: dict[str, Any]) -> tuple[Fit, di
     # The sample stops growing, so the exact process cannot tell when to learn again.
     if not state.get("sampled", 0) <= count < state.get("sampled", 0) * REFIT_GROWTH:
         state = {"sampled": count}
-    exact = GaussianProcess(bowl=False).fit(sample, state.get("exact"), FITTING)
+    exact = GaussianProcess(trend=False).fit(sample, state.get("exact"), FITTING)
     return exact, {**state, "exact": exact.state}
 
 

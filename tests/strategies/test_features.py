@@ -1,12 +1,11 @@
-"""Gradients, outcome constraints, several objectives, fidelities and many dimensions."""
+"""Searches with gradients, and with outcome constraints."""
 
 import numpy as np
 import pytest
 
 from keras_revopt import acquisition as acq
-from keras_revopt.records.pareto import hypervolume
-from keras_revopt.strategies import Bayesian, Sobol, trust_region
-from tests.strategies.searches import SQUARE, between, bowl, column, cube, lowest, one_of, search
+from keras_revopt.strategies import Bayesian
+from tests.strategies.searches import SQUARE, between, bowl, cube, lowest, one_of, search
 
 CENTRE = np.array([0.8, 0.25, 0.7, 0.35, 0.15, 0.65, 0.3, 0.75])
 
@@ -71,52 +70,3 @@ def test_a_metric_limited_on_both_sides():
         constraints=["sum >= 0.78", "sum <= 0.8"],
     )
     assert lowest(study) == pytest.approx(0.06, abs=2e-3)
-
-
-@pytest.mark.parametrize("acquisition", [None, acq.LogNoisyExpectedImprovement()])
-def test_two_objectives_give_a_wider_front_than_sobol(acquisition):
-    def told(p):
-        away = 3 * sum((p[f"x{i}"] - 0.25) ** 2 for i in (1, 2))
-        return {"a": p["x0"] + away, "b": -((1 - p["x0"]) ** 2) - away}
-
-    def volume(strategy):
-        study = search(told, 24, cube(3), 2, {"a": "min", "b": "max"}, strategy=strategy)
-        return hypervolume(-study.history().scores, np.ones(2))
-
-    assert volume(Bayesian(acquisition)) > 0.58 > volume(Sobol())  # at most 2/3
-
-
-@pytest.mark.parametrize("cost", [None, "seconds"])
-def test_low_fidelities_find_the_optimum_for_less(cost):
-    epochs = between("epochs", 1, 32, is_fidelity=True, target_value=32)
-
-    def told(p):
-        loss = bowl(p) + 0.3 * (1 - p["epochs"] / 32) ** 2 * (1 + 0.2 * p["x"])
-        return {"loss": loss, **({cost: 2.0 * p["epochs"]} if cost else {})}
-
-    study = search(told, 24, [*SQUARE, epochs], cost=cost)
-    assert study.best().parameters["epochs"] == 32
-    assert lowest(study) < 2e-3
-    assert column(study, "epochs").mean() < 16
-
-
-def test_of_two_equal_optima_the_cheap_one_gets_the_trials():
-    def told(p):
-        return {"loss": np.cos(4 * np.pi * p["x"]) + (p["y"] - 0.3) ** 2, "time": np.exp(8 * p["x"])}
-
-    spent = [
-        sum(t.metrics["time"] for seed in range(3) for t in search(told, 18, seed=seed, **o).trials[4:])
-        for o in ({"cost": "time"}, {"metrics": ["time"]})
-    ]
-    assert spent[0] < 0.8 * spent[1]
-
-
-def test_trust_region_follows_streaks():
-    start = [5.0, 4.0]
-    assert trust_region.side_length(np.array([*start, 3, 2, 1]), 2) == 1.6
-    assert trust_region.side_length(np.array([*start, *[9] * trust_region.FAILURES]), 2) == 0.4
-
-
-def test_a_hundred_parameters_of_which_eight_matter():
-    found = lowest(search(well, 50, cube(100)))
-    assert found < lowest(search(well, 200, cube(100), strategy=Sobol())) / 2

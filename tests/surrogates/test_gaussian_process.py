@@ -7,24 +7,32 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
 
-from keras_revopt.surrogates import Backend, Matern, Observations, Scale, Warp, backend
+from keras_revopt.surrogates import Backend, GaussianProcess, Matern, Observations, Scale, Warp, backend
 from keras_revopt.surrogates.gaussian_process import MOST_RESULTS, _Model
 from keras_revopt.surrogates.likelihood import evidence
 from keras_revopt.surrogates.priors import Prior
 from keras_revopt.surrogates.rows import derivative_rows, usable_gradients, value_rows
 from tests.surrogates.data import cube, error, fit, wave, wave_gradient
 
-PARAMETERS = np.r_[np.log([0.4, 0.7, 1.5, 1.3, 0.02, 0.3, 2.0, 0.05, 0.02, 0.01, 0.6]), 0.2]
+PARAMETERS = np.r_[np.log([0.4, 0.7, 1.5, 1.3, 0.4, 0.02, 0.3, 2.0, 0.05, 0.02, 0.01, 0.6]), 0.2]
 
 
 def bowl(points):
     return np.mean((2 * points - 1) ** 2, -1) - 1 / 3
 
 
+def waves(x, y):
+    halves = np.array([0.5, 1, 2, 3])
+    each = np.cos(np.pi * halves * (x[:, None] - y)[..., None])
+    return np.average(each.mean(2), -1, halves**-2)
+
+
 def numpy_posterior(model, points, targets, queries):
     def kernel(x, y):
         r = np.sqrt(5) * np.linalg.norm((x[:, None] - y) / model.length_scales, axis=-1)
-        return model.posterior.prior_variance * (1 + r + r**2 / 3) * np.exp(-r)
+        matern = model.posterior.matern_variance
+        added = (model.posterior.prior_variance - matern) * waves(x, y)
+        return matern * (1 + r + r**2 / 3) * np.exp(-r) + added
 
     noise = model.noise + 1e-10 * model.posterior.prior_variance
     gain = np.linalg.solve(
@@ -57,7 +65,7 @@ def test_held_out_equals_conditioning_on_the_others():
 def test_likelihood_equals_tfps():
     data = Observations(cube(12), wave(cube(12)))
     rows = value_rows(data, Scale.of(data.values), Backend())
-    found = Backend().bind(evidence, rows)(PARAMETERS)
+    found = Backend().bind(evidence, rows._replace(gram=0 * rows.gram))(PARAMETERS)
     warp = Warp.of(rows.unit, 0.3, 2.0)
     process = tfp.distributions.GaussianProcess(
         Matern(1.3, np.exp(PARAMETERS[:3])),
@@ -98,6 +106,17 @@ def test_the_bowl_is_as_deep_as_the_results_say():
     corner = np.ones((1, 3))
     assert valley.predict(corner)[0] == pytest.approx(2 / 3, abs=0.02)
     assert hill.predict(corner)[0] < -0.3
+
+
+def test_the_trend_predicts_an_additive_function_from_few_results():
+    points, queries = np.random.default_rng(0).random((2, 60, 8))
+    data = Observations(points, np.sin(5 * points).sum(1))
+    misses = [
+        GaussianProcess(trend=trend).fit(data, None, Backend()).predict(queries)[0]
+        - np.sin(5 * queries).sum(1)
+        for trend in (True, False)
+    ]
+    assert misses[0].std() < misses[1].std() / 2
 
 
 def test_choices_and_the_fidelity_have_no_bowl():

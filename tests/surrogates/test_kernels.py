@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_revopt.surrogates import DerivativeMatern, Matern
+from keras_revopt.surrogates import DerivativeMatern, Matern, additive, bowl
 from tests.surrogates.data import cube
 
 LENGTHS = np.array([0.3, 0.8, 2.0])
@@ -52,6 +52,16 @@ def test_a_gradients_covariance_with_itself_has_the_closed_form():
     rows = np.c_[np.tile(cube(1), (3, 1)), np.eye(3), np.zeros(3)]
     found = DerivativeMatern(1.7, LENGTHS).matrix(rows, rows)
     np.testing.assert_allclose(found, np.diag(1.7 * 5 / 3 / LENGTHS**2), atol=1e-5)
+
+
+def test_the_trends_derivative_rows_equal_finite_differences():
+    points, directions, weights = cube(5), cube(5, seed=1), LENGTHS[:, None]
+    ends = points + 1e-6 * directions, points - 1e-6 * directions
+    for shape, slopes in [
+        (additive.row_features, additive.row_features(points, directions)),
+        (lambda x: bowl.heights(x, weights), bowl.slopes(points, directions, weights)),
+    ]:
+        np.testing.assert_allclose(slopes, (shape(ends[0]) - shape(ends[1])) / 2e-6, atol=1e-8)
 
 
 def test_values_against_rows_is_the_matrix():
