@@ -9,12 +9,10 @@ import time
 
 import keras
 import numpy as np
+from optimizer_models import MODELS, OPTIMIZERS, VARIANTS, build, data
 
-import keras_revopt as kr
-
-# Hidden widths, batch size, and steps in a turn.
-MODELS = {"small": ((50, 50, 50), 200, 100), "large": ((1024, 1024), 128, 15)}
-OPTIMIZERS = {"SGD": {"learning_rate": 0.01, "momentum": 0.9}, "Adam": {}}
+# At a decay of 0.9 a byte is pushed every 52.6 steps, so each turn pays for its share of those.
+STEPS = 54
 
 
 class Clock(keras.callbacks.Callback):
@@ -26,36 +24,26 @@ class Clock(keras.callbacks.Callback):
             self.start = self.end
 
 
-def build(widths, optimizer, jit):
-    keras.utils.set_random_seed(0)
-    hidden = [keras.layers.Dense(width, activation="tanh") for width in widths]
-    model = keras.Sequential([keras.Input((784,)), *hidden, keras.layers.Dense(10)])
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(optimizer, loss, jit_compile=jit)
-    return model
+def compare(size, name, seconds, jit_compile):
+    batch = MODELS[size][1]
+    x, y = data(batch * STEPS)
+    models = [build(size, name, variant, jit_compile=jit_compile) for variant in VARIANTS]
 
+    def epoch(model, epochs=1):
+        clock = Clock()
+        model.fit(x, y, batch, epochs, shuffle=False, verbose=0, callbacks=[clock])
+        return (clock.end - clock.start) / (STEPS - 1)
 
-def compare(size, name, turns, jit):
-    widths, batch, steps = MODELS[size]
-    random = np.random.default_rng(0)
-    x = random.normal(size=(batch * steps, 784)).astype("float32")
-    y = random.integers(0, 10, len(x))
-    ours, settings = getattr(kr.optimizers, name), OPTIMIZERS[name]
-    stock = getattr(keras.optimizers, name)(**settings)
-    optimizers = [stock, ours(**settings), ours(**settings, history=1000)]
-    models = [build(widths, optimizer, jit) for optimizer in optimizers]
-
-    def epoch(model):
-        clock, began = Clock(), time.perf_counter()
-        model.fit(x, y, batch_size=batch, shuffle=False, verbose=0, callbacks=[clock])
-        return (clock.end - clock.start) / (steps - 1), clock.start - began
-
-    first = [epoch(model)[1] for model in models]
-    times = np.array([[epoch(model)[0] for model in models] for _ in range(turns)])
+    for model in models:
+        epoch(model, 2)  # Compiles, and uses up the room that a new history starts with.
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 5 or time.perf_counter() < end:
+        times.append([epoch(model) for model in models])
+    times = np.array(times)
     _, default, history = np.median(times / times[:, :1], axis=0)
     print(
-        f"| {models[0].count_params():,} | {name} | {1e3 * np.median(times[:, 0]):.2f} ms "
-        f"| {default:.2f} | {history:.2f} | " + ", ".join(f"{t:.1f}" for t in first) + " s |",
+        f"| {size} | {models[0].count_params():,} | {name} "
+        f"| {1e3 * np.median(times[:, 0]):.2f} ms | {default:.2f} | {history:.2f} |",
         flush=True,
     )
 
@@ -64,10 +52,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--optimizers", nargs="+", default=list(OPTIMIZERS), choices=OPTIMIZERS)
-    parser.add_argument("--turns", type=int, default=11)
+    parser.add_argument("--seconds", type=float, default=5, help="for each row")
     parser.add_argument("--jit", action="store_true", help="compile with jit_compile=True")
     arguments = parser.parse_args()
-    print("| Weights | Optimizer | Stock step | Ours | With history | First step of each |")
+    print("| Model | Weights | Optimizer | Stock step | Ours | With `history` |")
     for size in arguments.models:
         for name in arguments.optimizers:
-            compare(size, name, arguments.turns, arguments.jit)
+            compare(size, name, arguments.seconds, arguments.jit)

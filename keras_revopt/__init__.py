@@ -7,6 +7,10 @@ without TensorFlow Probability or keras-tuner.
 import importlib
 from typing import Any
 
+from keras_revopt.registration import register_when_keras_loads
+
+register_when_keras_loads()
+
 __version__ = "0.1.0"
 
 _SUBPACKAGES = (

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from keras_revopt.arithmetic import fixed
 
-# XLA on a CPU fuses and vectorizes a reduction over this many elements, and none over more.
-LANES = 32
+# XLA on a CPU unrolls much shorter rows, and then fails to vectorize them.
+LANES = 128
 # Below this a decay counts as total; a scale of zero could not be divided by.
 SMALLEST_FACTOR = 2.0**-40
 # The finest useful and the coarsest safe scale of a register in the weight's own units.
@@ -26,7 +26,7 @@ Quanta = tuple[Any, Any]
 class Members(NamedTuple):
     """Which members move `[members]`; each row's member, and its lanes in use `[rows]`.
 
-    The last two are `None` for a single member that fills its rows.
+    The last two are `None` for a single member, whose integers may have any shape.
     """
 
     moving: tf.Tensor

@@ -6,13 +6,14 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_revopt.arithmetic.sparse import Inputs
 from keras_revopt.optimizers.book import Book
 from keras_revopt.optimizers.ledger import Layout, Ledger, Step
 from keras_revopt.optimizers.sheets import Sheet
-from keras_revopt.rules import WEIGHT, Add, Rule, Scale
+from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Add, Move, Rule, Scale, Values
 
 # The weights' moving average is one more rule, whose "gradient" is the weight that it follows.
 AVERAGE = "ema_momentum"
@@ -70,7 +71,12 @@ class Account:
         """Takes a step on the device of `local`, which is one copy of a mirrored variable."""
         book = {name: beside(local, variable) for name, variable in self.book.items()}
         step = Step(inputs, scalars, self.sheet.members(moved))
-        self.write(self.ledger.forward(book, self.read(), step), moved)
+        if not self.sheet.whole:
+            self.write(self.ledger.forward(book, self.read(), step), moved)
+            return
+        (index,) = moved
+        visible = {name: beside(local, named[index]) for name, named in self.visible.items()}
+        self.ledger.forward(book, visible, step)
 
 
 def beside(variable: Any, other: Any) -> Any:
@@ -78,6 +84,25 @@ def beside(variable: Any, other: Any) -> Any:
     if not isinstance(other, tf.distribute.DistributedValues):
         return other
     return next(copy for copy in other.values if copy.device == variable.device)
+
+
+def check_elementwise(rule: Rule, scalars: Values) -> None:
+    """Refuses a rule that would give other numbers on a sheet than on each of its members."""
+    random = np.random.default_rng(0)
+    tensors = {name: random.uniform(1, 2, (3, 2)) for name in (GRADIENT, *rule.registers)}
+    scalars = {**scalars, STEP: tf.constant(scalars[STEP], tf.float64)}
+
+    def result(move: Move, part: Any) -> np.ndarray:
+        parts = {name: tf.constant(tensor[part]) for name, tensor in tensors.items()}
+        return np.broadcast_to(move({**scalars, **parts}), tensors[WEIGHT][part].shape)
+
+    for move in rule.moves:
+        together, alone = result(move, np.s_[:, :])[2, 1], result(move, np.s_[2:, 1:])[0, 0]
+        if not np.isclose(together, alone, rtol=1e-9, atol=0, equal_nan=True):
+            raise ValueError(
+                "With `history`, formulas must work element by element. Received: a move of "
+                f"{move.register!r} that mixes elements. Remove `history`."
+            )
 
 
 def check_memory(layouts: Sequence[Layout], history: int) -> None:

@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from keras_revopt.arithmetic import floating
 from keras_revopt.arithmetic.sparse import Inputs, moves_on
-from keras_revopt.optimizers.errors import IrreversibleError, WrongGradientError
 from keras_revopt.optimizers.account import AVERAGE, AVERAGE_RULE
+from keras_revopt.optimizers.errors import IrreversibleError, WrongGradientError
 from keras_revopt.optimizers.exact import Replay
 from keras_revopt.optimizers.journal import Entry, as_dtype
 from keras_revopt.rules import GRADIENT, STEP, WEIGHT

@@ -12,14 +12,24 @@ import tensorflow as tf
 
 from keras_revopt.arithmetic import floating
 from keras_revopt.arithmetic.sparse import Inputs, inputs_of, moves_on, terms_of
-from keras_revopt.optimizers import undo
-from keras_revopt.optimizers.account import AVERAGE, AVERAGE_LEDGER, Account, beside, check_memory
+from keras_revopt.optimizers import scaling, undo
+from keras_revopt.optimizers.account import (
+    AVERAGE,
+    AVERAGE_LEDGER,
+    Account,
+    beside,
+    check_elementwise,
+    check_memory,
+)
 from keras_revopt.optimizers.journal import Journal, as_dtype
 from keras_revopt.optimizers.ledger import ledger_of
 from keras_revopt.optimizers.record import Contents, Record
 from keras_revopt.optimizers.sheets import Sheet, sheets_of
-from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Add, Rule
+from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Add, Rule, Values
 
+# Keras leaves XLA off on a CPU. From this size on, one fused pass repays its compiling.
+_WORTH_FUSING = 2**18
+_across_replicas = tf.__internal__.distribute.interim.maybe_merge_call
 _Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 
@@ -94,7 +104,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         sizes = dict.fromkeys(["stack", "kept", "log", "registers"], 0)
         for name, variable in self._kept.variables.items():
             part = name.rsplit("_", 1)[-1]
-            part = "log" if part in ("head", "journal") else part
+            part = "log" if part in ("head", "journal", "scalings") else part
             size = variable.shape.num_elements() * variable.dtype.size
             sizes[part if part in sizes else "registers"] += size
         return sizes
@@ -104,6 +114,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         return {**own, **super().get_config(), "history": self.history}
 
     def build(self, variables: Sequence[Any]) -> None:
+        self._kept.scaler = scaling.wrapper_building(self) or self._kept.scaler
         if self.built:
             return
         variables = list(variables)
@@ -122,7 +133,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
                 self.built = False
                 raise
             sizes = [math.prod(variable.shape) for variable in variables]
-            self._kept.journal = Journal(list(names), sizes, self.history)
+            cycle = self.gradient_accumulation_steps or 1
+            self._kept.journal = Journal(list(names), sizes, self.history, cycle)
             self.record = Record(self._kept, self.history)
 
     def _build_slots(self, variables: list[Any]) -> Mapping[str, Sequence[Any]]:
@@ -153,6 +165,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             return
         kept, rule = self._kept, self.rule
         scalars = {n: float(v) for n, v in self._scalars(self._largest_rate()).items()}
+        check_elementwise(rule, scalars)
         members = {
             index: variable
             for index, variable in enumerate(variables)
@@ -218,20 +231,23 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         rule, scalars = self._rule_for(index), self._shared_scalars(learning_rate, variable.dtype)
         visible = {name: beside(variable, v) for name, v in self._kept.registers[index].items()}
         inputs = inputs_of(gradient, variable, rule, scalars)
-        *moves, last = moves_on(rule, inputs)
-        before = {name: tf.convert_to_tensor(register) for name, register in visible.items()}
-        after = floating.apply(moves, {**scalars, **inputs, **before})
-        if isinstance(last, Add) and after[WEIGHT] is before[WEIGHT]:
-            # In place, which saves a buffer and a pass over it.
-            variable.assign_add(last(after))
-        else:
-            variable.assign(floating.apply([last], after)[WEIGHT])
-        for slot in rule.slots:
-            visible[slot.name].assign(after[slot.name])
+        move = functools.partial(_move, rule, visible)
+        on_cpu = tf.DeviceSpec.from_string(variable.device).device_type == "CPU"
+        if on_cpu and math.prod(variable.shape) >= _WORTH_FUSING and tf.inside_function():
+            move = tf.function(move, jit_compile=True, autograph=False)
+        move(inputs, scalars)
 
     # What follows are the places where Keras's `apply` changes state outside `update_step`.
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        def note_scaling(distribution: Any) -> None:
+            def note(ring: Any) -> None:
+                scaling.note(ring, tf.convert_to_tensor(self._iterations), self._kept.scaler)
+
+            distribution.extended.update(self._kept.journal.scalings, note, group=False)
+
+        if self._kept.scaler and not self._way_back.replaying:
+            _across_replicas(note_scaling, self._distribution_strategy)
         super().apply(grads, trainable_variables)
         if tf.inside_function():
             self._kept.seeds.watch_trace()
@@ -250,8 +266,9 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         journal = self._kept.journal
 
         def record(rows: Any, gradients: Mapping[int, Any], rate: Any) -> None:
-            scalars = journal.pack(self._scalars(rate))
-            journal.write(rows, scalars, gradients)
+            named = self._scalars(rate)
+            scalars = journal.pack(named)
+            journal.write(rows, named[STEP], scalars, gradients)
             for account in self._kept.accounts:
                 if moved := account.moved_among(gradients):
                     inputs = self._packed_inputs(account.sheet, gradients, rate)
@@ -306,11 +323,25 @@ class RuleOptimizer(keras.optimizers.Optimizer):
                 step = functools.partial(follow, average=average, followed=followed)
                 distribution.extended.update(average.book["head"], step, group=False)
 
-        tf.__internal__.distribute.interim.maybe_merge_call(follow_all, self._distribution_strategy)
+        _across_replicas(follow_all, self._distribution_strategy)
 
     def _backend_maybe_overwrite_model_variables(self, trainable_variables: Any) -> None:
         if not self._way_back.replaying:
             super()._backend_maybe_overwrite_model_variables(trainable_variables)
+
+
+def _move(rule: Rule, visible: Mapping[str, Any], inputs: Inputs, scalars: Values) -> None:
+    """Takes a floating-point step, in place on one weight and its slots."""
+    *moves, last = moves_on(rule, inputs)
+    before = {name: tf.convert_to_tensor(register) for name, register in visible.items()}
+    after = floating.apply(moves, {**scalars, **inputs, **before})
+    if isinstance(last, Add) and after[WEIGHT] is before[WEIGHT]:
+        # In place, which saves a buffer and a pass over it.
+        visible[WEIGHT].assign_add(last(after))
+    else:
+        visible[WEIGHT].assign(floating.apply([last], after)[WEIGHT])
+    for slot in rule.slots:
+        visible[slot.name].assign(after[slot.name])
 
 
 def _native(variable: Any) -> Any:

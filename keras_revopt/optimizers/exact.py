@@ -62,7 +62,7 @@ class Position(NamedTuple):
         if self.bypassed:
             part, visible = ledger.undo_bypass(self.book, self.visible, step.members)
         else:
-            part, weight = ledger.undo_weight(self.book, self.visible[WEIGHT], step)
+            part, weight = ledger.undo_weight(self.book, self.visible, step)
             visible = {**self.visible, WEIGHT: weight}
         return self._replace(book={**self.book, **part}, visible=visible)
 
@@ -72,8 +72,9 @@ class Position(NamedTuple):
         if self.bypassed:
             mark = Head.read(self.book["head"], len(self.account.sheet.shapes)).mark
             return done if done.bypassed or _checksum(self.visible) == mark else None
-        part, visible, true = self.account.ledger.undo_slots(self.book, self.visible, step)
-        return done._replace(book={**self.book, **part}, visible=visible) if true else None
+        part, slots, true = self.account.ledger.undo_slots(self.book, self.visible, step)
+        done = done._replace(book={**self.book, **part}, visible={**self.visible, **slots})
+        return done if true else None
 
 
 _checksum = tf.function(checksum, jit_compile=True, autograph=False)

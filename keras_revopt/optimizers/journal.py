@@ -26,7 +26,9 @@ class Journal:
     and, where the undo is in floating point, a fingerprint of those gradients.
     """
 
-    def __init__(self, names: Sequence[str], sizes: Sequence[int], history: int | None) -> None:
+    def __init__(
+        self, names: Sequence[str], sizes: Sequence[int], history: int | None, cycle: int
+    ) -> None:
         self.names = (STEP, *names)
         self._sizes = sizes
         self._words = -(-len(sizes) // _MASK_BITS)
@@ -34,12 +36,15 @@ class Journal:
         width = len(self.names) + self._words + PROJECTIONS * self._fingerprints
         rows = tf.zeros([history or FLOATING_STEPS, width], tf.float64)
         self.rows = tf.Variable(rows, trainable=False, name="journal")
+        # For dynamic loss scaling, a row per `apply`, of which an update takes `cycle`.
+        scalings = tf.zeros([(len(rows) + 1) * cycle, 3], tf.float64)
+        self.scalings = tf.Variable(scalings, trainable=False, name="scalings")
 
     def pack(self, scalars: Values) -> tf.Tensor:
         """The step and hyperparameters as one float64 vector, in the order of `names`."""
         return tf.stack([as_dtype(scalars[name], tf.float64, True) for name in self.names])
 
-    def write(self, rows: Any, scalars: tf.Tensor, gradients: Mapping[int, Any]) -> None:
+    def write(self, rows: Any, step: Any, scalars: tf.Tensor, gradients: Mapping[int, Any]) -> None:
         """Records an update in `rows`, which is one device's copy of the ring."""
         mask = np.zeros(self._words)
         for index in gradients:
@@ -47,12 +52,11 @@ class Journal:
         parts = [scalars, mask]
         if self._fingerprints:
             parts.append(self.fingerprint(gradients))
-        row = tf.cast(scalars[:1] - 1, tf.int64) % rows.shape[0]
-        rows.scatter_nd_update(row[None], tf.concat(parts, 0)[None])
+        rows.scatter_update(tf.IndexedSlices(tf.concat(parts, 0), step % rows.shape[0]))
 
     def read(self, rows: np.ndarray, update: int) -> Entry | None:
         """The record of an update, counted from zero, if `rows` still holds it."""
-        row = rows[update % len(rows)]
+        row = rows[(update + 1) % len(rows)]
         values, mask, marks = np.split(row, np.cumsum([len(self.names), self._words]))
         if values[0] != update + 1:
             return None

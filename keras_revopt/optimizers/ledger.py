@@ -11,7 +11,7 @@ it has no register and its past values are kept instead.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +19,13 @@ import tensorflow as tf
 
 from keras_revopt.arithmetic import adaptive, fixed, floating
 from keras_revopt.arithmetic.adaptive import Demand, Members, Register, Stack, number
-from keras_revopt.optimizers.book import Book, Head, Line
 from keras_revopt.arithmetic.sparse import Inputs, moves_on
+from keras_revopt.optimizers.book import Book, Head, Line
 from keras_revopt.optimizers.sheets import Sheet, checksum, widened
-from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Move, Rule, Scale, Slot, Values
+from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Add, Move, Rule, Scale, Slot, Values
 
 # Rows of the stack beyond what the decays need: room for the values to grow by many powers of ten.
-SPARE_ROWS = 16
+SPARE_ROWS = 14
 
 Registers = dict[str, Register]
 Layout = dict[str, tuple[tuple[int, ...], tf.DType]]
@@ -37,16 +37,6 @@ class Step(NamedTuple):
     inputs: Inputs
     scalars: tf.Tensor
     members: Members
-
-
-class _Ready(NamedTuple):
-    """The hidden state as a step's moves find it."""
-
-    head: Head
-    registers: Registers
-    origins: dict[str, tf.Tensor]
-    ring: tf.Tensor
-    bypass: tf.Tensor
 
 
 class Ledger:
@@ -96,7 +86,11 @@ class Ledger:
         return max(totals)
 
     def forward(self, book: Book, before: Book, step: Step) -> Book:
-        """Takes one step, in place on the book's variables, and returns the visible state."""
+        """Takes one step, in place on the book's variables.
+
+        The visible state `before` is either packed tensors, whose next values are returned, or
+        the variables of a whole sheet's one member, which change in place.
+        """
         program, traces = self._shared_forward, self._shared_forward.experimental_get_tracing_count
         earlier, after = traces(), program(book, before, step)
         if traces() > earlier:
@@ -104,150 +98,172 @@ class Ledger:
             program.get_concrete_function(book, before, step).set_variables([])
         return after
 
-    def _forward(self, book: Book, before: Book, step: Step) -> Book:
-        members, dtype = step.members, before[WEIGHT].dtype
-        book, variables = tf.nest.map_structure(tf.convert_to_tensor, book), book
-        head, registers = self._read(book, members)
-        precise = self._scalars(step, head)
-        values = {**_cast(precise, dtype), **step.inputs, **before}
-        moves = moves_on(self.rule, step.inputs)
-
-        origins = {name: book[f"{name}_origin"] for name in self.slots}
-        ready = _Ready(head, registers, origins, book["stack"], tf.constant(False))
-        ready = _rarely(
-            self._unusual(ready, before, values, precise, members),
-            lambda ready: self._prepare(ready, before, values, precise, members),
-            ready,
-        )
-        prepared, registers, bypass = ready.head, dict(ready.registers), ready.bypass
-        afresh = tf.equal(prepared.start, head.count)
-        moving, factors = members.moving & ~bypass, self._factors(precise)
-        for move in moves:
-            name = move.register
-            if name in registers and isinstance(move, Scale):
-                factor = tf.where(moving, factors[name], number(1))
-                registers[name] = registers[name]._replace(scales=registers[name].scales * factor)
-            elif name in registers:
-                increment = self._increment(move, registers, before[WEIGHT], precise, step)
-                increment = tf.where(bypass, tf.zeros_like(increment), increment)
-                registers[name] = registers[name].plus(increment, members)
-
-        def settled(after: Values) -> Book:
-            return {name: members.select(after[name], old) for name, old in before.items()}
-
-        after = {**values, **{name: r.value(members, dtype) for name, r in registers.items()}}
+    def _forward(self, variables: Book, visible: Book, step: Step) -> Book:
+        members, shape = step.members, step.inputs[GRADIENT].shape
+        book = {name: tf.convert_to_tensor(variable) for name, variable in variables.items()}
+        # XLA updates a buffer in place only while it keeps its shape.
+        shaped = {name: tf.convert_to_tensor(tensor) for name, tensor in visible.items()}
+        own_shape, dtype = shaped[WEIGHT].shape, shaped[WEIGHT].dtype
+        head, before = self._read(book, members)[0], _reshaped(shaped, shape)
+        log, line = book.pop("log"), Line(head.mark, head.position, number(0), head.scales).packed()
         if self.keep_weight:
-            variables["kept"].assign(adaptive.write_row(book["kept"], head.count, before[WEIGHT]))
-            after = floating.apply(self.rule.weight_moves, after)
-        after = _rarely(bypass, lambda _: settled(floating.apply(moves, values)), settled(after))
+            kept = adaptive.write_row(book.pop("kept"), head.count, before[WEIGHT])
+            variables["kept"].assign(kept)
 
-        line = Line(prepared.mark, head.position, self._witness(step), prepared.scales)
-        count, position = head.count + 1, prepared.position
-        head = prepared._replace(
-            count=count,
-            bypassed=tf.where(bypass, prepared.bypassed + 1, number(0)),
-            top_count=tf.where(afresh, count, tf.maximum(head.top_count, count)),
-            top_position=tf.where(afresh, position, tf.maximum(head.top_position, position)),
+        def prepare(_: Any, book: Book, shaped: Book, line: tf.Tensor) -> tuple[Any, ...]:
+            book, ahead, line = self._prepare(book, _reshaped(shaped, shape), step)
+            return False, book, settled(book, ahead, shaped), line
+
+        def settled(book: Book, bypassing: Book, usual: Book) -> Book:
+            bypass = self._read(book, members)[0].bypassed > 0
+            bypassing, usual = _reshaped(bypassing, own_shape), _reshaped(usual, own_shape)
+            return {name: tf.where(bypass, bypassing[name], usual[name]) for name in usual}
+
+        # A loop that runs once or never, because XLA would copy a branch's buffers.
+        start = (self._unusual(book, before, step), book, shaped, line)
+        _, book, shaped, line = tf.while_loop(lambda due, *_: due, prepare, start)
+
+        before = _reshaped(shaped, shape)
+        head, registers = self._read(book, members)
+        precise, bypass = self._scalars(step, head), head.bypassed > 0
+        moving, factors = members.moving & ~bypass, self._factors(precise)
+
+        def carry_out(moves: Sequence[Move], known: Book) -> None:
+            for move in moves:
+                register = registers[move.register]
+                if isinstance(move, Scale):
+                    factor = tf.where(moving, factors[move.register], number(1))
+                    registers[move.register] = register._replace(scales=register.scales * factor)
+                else:
+                    increment = self._increment(move, registers, known, precise, step)
+                    increment = tf.where(bypass, tf.zeros_like(increment), increment)
+                    registers[move.register] = register.plus(increment, members)
+
+        def shown(values: Values) -> Book:
+            values = {name: members.select(value, before[name]) for name, value in values.items()}
+            return settled(book, shaped, values)
+
+        moves, slots = moves_on(self.rule, step.inputs), [slot.name for slot in self.rule.slots]
+        carry_out(moves[: len(self.rule.slot_moves)], {WEIGHT: before[WEIGHT]})
+        after = shown({name: registers[name].value(members, dtype) for name in slots})
+        # The visible slots are fewer bytes to read than their registers, and hold the same values.
+        known = {**before, **_reshaped(after, shape)}
+        if self.keep_weight:
+            values = {**_cast(precise, dtype), **step.inputs, **known}
+            weight = floating.apply(self.rule.weight_moves, values)[WEIGHT]
+        else:
+            carry_out(self.rule.weight_moves, known)
+            weight = registers[WEIGHT].value(members, dtype)
+        after = {**after, **shown({WEIGHT: weight})}
+
+        line = Line.read(line, members.moving.shape[0])._replace(witness=self._witness(step))
+        book["log"] = adaptive.write_row(log, head.count, line.packed())
+        head = head._replace(
+            count=head.count + 1,
+            top_count=tf.maximum(head.top_count, head.count + 1),
             mark=checksum(after),
-            since=tf.where(moving, tf.minimum(prepared.since, head.count), prepared.since),
+            since=tf.where(moving, tf.minimum(head.since, head.count), head.since),
         )
-        changed = {
-            **self._stored(head, registers),
-            **{f"{name}_origin": origin for name, origin in ready.origins.items()},
-            "stack": ready.ring,
-            "log": adaptive.write_row(book["log"], count - 1, line.packed()),
-        }
-        for name, tensor in changed.items():
+        for name, tensor in {**book, **self._stored(head, registers)}.items():
             variables[name].assign(tensor)
-        return after
+        if not isinstance(visible[WEIGHT], tf.Variable):
+            return after
+        for name, variable in visible.items():
+            variable.assign(after[name])
+        return {}
 
-    def _unusual(
-        self, ready: _Ready, before: Book, values: Values, precise: Values, members: Members
-    ) -> tf.Tensor:
+    def _unusual(self, book: Book, before: Book, step: Step) -> tf.Tensor:
         """Whether the step needs `_prepare`. It takes one pass over the visible state."""
-        head, factors = ready.head, self._factors(precise)
-        unusual = tf.equal(head.count, head.start) | (head.bypassed > 0)
-        pressed = tf.constant(False)
-        for name, peak in self._peaks(values, factors, members).items():
+        head, registers = self._read(book, step.members)
+        precise = self._scalars(step, head)
+        unusual, pressed = tf.equal(head.count, head.start) | (head.bypassed > 0), None
+        for name, peak in self._look_ahead(before, precise, step)[1].items():
             slot = self.slots[name]
-            scale = ready.registers[name].finest(members) * tf.abs(factors[name])
-            pressed |= ~(peak < tf.cast(scale * adaptive.capacity(slot.wide), peak.dtype))
+            scale = registers[name].finest(step.members) * tf.abs(self._factors(precise)[name])
+            tight = ~(peak < tf.cast(scale * adaptive.capacity(slot.wide), peak.dtype))
+            pressed = tight if pressed is None else pressed | tight
             unusual |= scale < _quanta(slot, precise)[0] / 256
             if slot.wide:  # `_prepare` also carries.
-                period = fixed.ADDITIONS_PER_CARRY // len(self.rule.moves)
-                unusual |= tf.equal(head.count % period, 0)
+                adds = sum(isinstance(m, Add) and m.register == name for m in self.rule.moves)
+                unusual |= tf.equal(head.count % (fixed.ADDITIONS_PER_CARRY // max(adds, 1)), 0)
         return unusual | tf.not_equal(checksum(before, pressed), head.mark)
 
-    def _prepare(
-        self, ready: _Ready, before: Book, values: Values, precise: Values, members: Members
-    ) -> _Ready:
-        """Starts a new history, makes room, or chooses to bypass, as the step requires."""
-        head, factors, mark = ready.head, self._factors(precise), checksum(before)
+    def _prepare(self, book: Book, before: Book, step: Step) -> tuple[Book, Book, tf.Tensor]:
+        """Starts a new history, makes room, or bypasses.
+
+        Returns the book, the visible state after a floating-point step, and the packed `Line`.
+        """
+        members, book = step.members, dict(book)
+        head, registers = self._read(book, members)
+        precise, mark = self._scalars(step, head), checksum(before)
+        factors = {name: tf.abs(factor) for name, factor in self._factors(precise).items()}
         changed = tf.not_equal(mark, head.mark) | tf.equal(head.count, head.start)
         renew = changed | (head.bypassed > 0)
+        ahead, peaks = self._look_ahead(before, precise, step)
         demands, pushes, fits = {}, {}, tf.constant(True)
-        for name, peak in self._peaks(values, factors, members).items():
-            slot, register, factor = self.slots[name], ready.registers[name], tf.abs(factors[name])
+        for name, slot in self.slots.items():
+            register, factor, peak = registers[name], factors[name], peaks[name]
             held = tf.abs(tf.cast(before[name], peak.dtype)) * tf.cast(factor, peak.dtype)
             sizes = tf.where(peak < held, held, peak)
             demand = demands[name] = Demand.of(sizes, _quanta(slot, precise), slot.wide)
             pushes[name] = adaptive.bytes_to_push(register, members, demand.finest / factor)
             most = tf.reduce_max(pushes[name])
-            harmless = register.finest(members) * factor * 256**most <= demand.coarsest
-            fits &= tf.math.is_finite(demand.finest)
-            fits &= tf.where(renew, demand.possible(), tf.equal(most, 0) | harmless)
+            harmless = adaptive.coarsened(register.finest(members), most) * factor < demand.coarsest
+            roomy = tf.math.is_finite(demand.finest) & (tf.equal(most, 0) | harmless)
+            fits &= tf.where(renew, demand.possible(), roomy)
 
         afresh = changed | (renew & fits)
-        registers, origins, stack, scales = {}, {}, Stack(ready.ring, head.position), []
+        stack, scales = Stack(book["stack"], head.position), []
         for name, slot in self.slots.items():
-            scale = demands[name].fresh_scale() / tf.abs(factors[name])
-            old, new = ready.registers[name], fixed.encode(before[name], scale, slot.wide)
+            scale = demands[name].fresh_scale() / factors[name]
+            old, new = registers[name], fixed.encode(before[name], scale, slot.wide)
             limbs = tuple(tf.where(afresh, *pair) for pair in zip(new, old.limbs, strict=True))
             scales.append(tf.where(afresh, scale, old.scales))
-            origins[name] = tf.where(afresh, before[name], ready.origins[name])
+            book[f"{name}_origin"] = tf.where(afresh, before[name], book[f"{name}_origin"])
             counts = tf.where(fits & ~afresh, pushes[name], number(0))
             register = Register(limbs, scales[-1])
             registers[name], stack = adaptive.push(register, counts, stack, members)
+        line = Line(mark, head.position, number(0), tf.stack(scales) if scales else head.scales)
         head = head._replace(
             start=tf.where(afresh, head.count, head.start),
-            bypassed=tf.where(afresh, number(0), head.bypassed),
+            bypassed=tf.where(fits, number(0), tf.where(afresh, number(0), head.bypassed) + 1),
             position=stack.position,
-            mark=mark,
+            top_count=tf.where(afresh, head.count, head.top_count),
+            top_position=tf.maximum(tf.where(afresh, number(0), head.top_position), stack.position),
             since=tf.where(afresh, number("inf"), head.since),
-            scales=tf.stack(scales) if scales else head.scales,
         )
-        return _Ready(head, registers, origins, stack.ring, ~fits)
+        ahead = {name: members.select(ahead[name], old) for name, old in before.items()}
+        return {**book, **self._stored(head, registers), "stack": stack.ring}, ahead, line.packed()
 
-    def _peaks(self, values: Values, factors: Values, members: Members) -> dict[str, tf.Tensor]:
-        """How large each register's elements get in the coming step, in the units of its end."""
-        kind = widened(values[WEIGHT].dtype)
-        peaks = {name: tf.zeros(values[WEIGHT].shape, kind) for name in self.slots}
-        for move in moves_on(self.rule, values):
-            name = move.register
-            if name not in peaks:
-                continue
-            values = floating.apply([move], values)
-            if isinstance(move, Scale):
+    def _look_ahead(self, before: Book, precise: Values, step: Step) -> tuple[Values, Values]:
+        """The step in floating point, and how large each register gets, in the units of its end."""
+        dtype, factors = before[WEIGHT].dtype, self._factors(precise)
+        values, kind = {**_cast(precise, dtype), **step.inputs, **before}, widened(dtype)
+        peaks = {name: tf.zeros(before[WEIGHT].shape, kind) for name in self.slots}
+        for move in moves_on(self.rule, step.inputs):
+            values, name = floating.apply([move], values), move.register
+            if name in peaks and isinstance(move, Scale):
                 peaks[name] *= tf.cast(tf.abs(factors[name]), kind)
-            else:
-                peaks[name] += members.select(tf.abs(tf.cast(values[name], kind)), 0)
-        return peaks
+            elif name in peaks:
+                peaks[name] += step.members.select(tf.abs(tf.cast(values[name], kind)), 0)
+        return values, peaks
 
-    def _undo_weight(self, book: Book, weight: tf.Tensor, step: Step) -> tuple[Book, tf.Tensor]:
+    def _undo_weight(self, book: Book, visible: Book, step: Step) -> tuple[Book, tf.Tensor]:
         """The first half of an undo: what changes in the book, and the earlier weight."""
         head, registers = self._read(book, step.members)
         if self.keep_weight:
             return {}, adaptive.read_row(book["kept"], head.count - 1)
-        head, registers = self._undo(book, head, registers, [WEIGHT], weight, step)
+        head, registers = self._undo(book, head, registers, [WEIGHT], visible, step)
         earlier = self._visible(book, WEIGHT, registers, head.since < head.count - 1, step.members)
-        return self._stored(head, registers, [WEIGHT]), step.members.select(earlier, weight)
+        earlier = step.members.select(earlier, visible[WEIGHT])
+        return self._stored(head, registers, [WEIGHT]), earlier
 
     def _undo_slots(self, book: Book, visible: Book, step: Step) -> tuple[Book, Book, tf.Tensor]:
-        """The second half, given the earlier weight. Also returns whether the result is true."""
+        """The second half, given the earlier weight: changes, slots, and whether all is true."""
         members, names = step.members, [slot.name for slot in self.rule.slots]
         head, registers = self._read(book, members)
         line = self._line(book, head, members)
-        head, registers = self._undo(book, head, registers, names, visible[WEIGHT], step)
+        head, registers = self._undo(book, head, registers, names, {WEIGHT: visible[WEIGHT]}, step)
         count = head.count - 1
         first, visible = tf.equal(head.since, count), dict(visible)
         for name in names:
@@ -269,7 +285,7 @@ class Ledger:
         true &= tf.cond(tf.reduce_any(first), arrived, lambda: tf.constant(True))
         since = tf.where(first, number("inf"), head.since)
         head = head._replace(count=count, mark=line.mark, since=since)
-        return self._stored(head, registers, names), visible, true
+        return self._stored(head, registers, names), {n: visible[n] for n in names}, true
 
     def undo_bypass(self, book: Book, visible: Book, members: Members) -> tuple[Book, Book]:
         """Undoes a step that bypassed the registers. They hold the state before the first such."""
@@ -288,7 +304,7 @@ class Ledger:
         head: Head,
         registers: Registers,
         names: Sequence[str],
-        weight: tf.Tensor,
+        known: Book,
         step: Step,
     ) -> tuple[Head, Registers]:
         """Takes back the moves on the named registers, and then the bytes that they pushed."""
@@ -305,7 +321,7 @@ class Ledger:
                 scales = adaptive.coarsened(earlier[name], pushes[name])
                 registers[name] = registers[name]._replace(scales=scales)
             elif name in names:
-                increment = self._increment(move, registers, weight, precise, step)
+                increment = self._increment(move, registers, known, precise, step)
                 registers[name] = registers[name].plus(increment, members, sign=-1)
         stack = Stack(book["stack"], head.position)
         for name in reversed(names):
@@ -314,13 +330,14 @@ class Ledger:
         return head._replace(position=stack.position), registers
 
     def _increment(
-        self, move: Move, registers: Registers, weight: tf.Tensor, precise: Values, step: Step
+        self, move: Move, registers: Registers, known: Book, precise: Values, step: Step
     ) -> tf.Tensor:
+        """What an `Add` adds. It reads the registers that are not `known` as visible tensors."""
+        read = set(move.reads) & set(self.rule.registers)
         # Float64 keeps `1 - beta` accurate, and costs nothing where no root or quotient is taken.
-        dtype = weight.dtype if set(move.reads) & set(self.rule.registers) else tf.float64
-        values = _cast({**precise, **step.inputs}, dtype)
-        for name in set(move.reads) & set(self.rule.registers):
-            values[name] = weight if name == WEIGHT else registers[name].value(step.members, dtype)
+        dtype = known[WEIGHT].dtype if read else tf.float64
+        values = {**_cast({**precise, **step.inputs}, dtype), **known}
+        values.update({n: registers[n].value(step.members, dtype) for n in read - known.keys()})
         return step.members.select(tf.cast(move(values), dtype), 0)
 
     def _scalars(self, step: Step, head: Head) -> Values:
@@ -376,12 +393,8 @@ def ledger_of(
     return Ledger(rule.with_weight_decay() if decayed else rule, names, not rule.explicit)
 
 
-def _rarely(due: tf.Tensor, change: Callable[[Any], Any], state: Any) -> Any:
-    """`change(state) if due else state`, as a loop, whose buffers XLA updates in place."""
-    loop = tf.while_loop(
-        lambda due, _: due, lambda _, state: (tf.constant(False), change(state)), (due, state)
-    )
-    return loop[1]
+def _reshaped(tensors: Book, shape: Any) -> Book:
+    return {name: tf.reshape(tensor, shape) for name, tensor in tensors.items()}
 
 
 def _cast(values: Mapping[str, Any], dtype: Any) -> dict[str, Any]:

@@ -80,6 +80,7 @@ class Contents:
         # While an update runs: its step and hyperparameters, by dtype.
         self.scalars: dict[Any, dict[str, Any]] | None = None
         self.seeds = Seeds()
+        self.scaler: Any = None
         self.variables: dict[str, tf.Variable] = {}
 
 
@@ -95,6 +96,7 @@ class Record(keras.layers.Layer):
         self.built = True
         self.contents = contents
         contents.variables["journal"] = contents.journal.rows
+        contents.variables["scalings"] = contents.journal.scalings
         for kind, accounts in (("weight", contents.accounts), ("average", contents.averages)):
             for index, account in enumerate(accounts):
                 for name, variable in account.book.items():

@@ -10,16 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_revopt.optimizers.base import RuleOptimizer
-from keras_revopt.optimizers.errors import IrreversibleError
+from keras_revopt.optimizers.errors import IrreversibleError, WrongGradientError
 from keras_revopt.optimizers.record import is_seed
+from keras_revopt.optimizers.scaling import Scaling, Scalings
 from keras_revopt.optimizers.undo import Undo, journey
 from keras_revopt.progress import progress
 
 # A rewind shorter than this shows no progress bar.
 _LONG = 200
-
-# A `LossScaleOptimizer`'s scale, and its steps since that changed: `None` where that is unknown.
-Scaling = tuple[float, int | None]
 
 
 def rewind(model: keras.Model, batches: Iterable[Any], verbose: int = 1) -> None:
@@ -47,9 +45,9 @@ def rewind(model: keras.Model, batches: Iterable[Any], verbose: int = 1) -> None
     batches = _listed(batches, optimizer)
     if not batches:
         return
-    scaler = model.optimizer if model.optimizer is not optimizer else None
+    scaler = optimizer._kept.scaler if model.optimizer is not optimizer else None
     resting = [*model.non_trainable_variables, *model.metrics_variables]
-    scaling = [scaler.dynamic_scale, scaler.step_counter] if scaler and scaler.built else []
+    scaling = [scaler.dynamic_scale, scaler.step_counter] if scaler else []
     with journey(optimizer, [*resting, *scaling]) as undo:
         resting = [(v, tf.convert_to_tensor(v)) for v in resting if not is_seed(v)]
         replay = _Replay(model, optimizer, scaler, batches[-1])
@@ -61,6 +59,7 @@ def rewind(model: keras.Model, batches: Iterable[Any], verbose: int = 1) -> None
                     left -= done
                     for _ in range(done):
                         advance("")
+            undo.commit()
         except BaseException:
             replay.set_seeds(replay.first_seeds)
             raise
@@ -73,45 +72,47 @@ class _Replay:
     """Runs the model's training step as `fit` compiles it, at earlier seeds and loss scales."""
 
     def __init__(self, model: keras.Model, optimizer: Any, scaler: Any, example: Any) -> None:
-        self._model, self._optimizer, self._scaler = model, optimizer, scaler
+        self._model, self._optimizer = model, optimizer
         # Tracing comes first: it finds the seeds, and gives them any that were loaded.
         self._compiled(self._tensors(example), any_size=False)
         found = [*optimizer._kept.seeds.variables, *(v.value for v in model.variables)]
         self._generators = list({id(v): v for v in found if is_seed(v)}.values())
         self.first_seeds = self._seeds = self._read_seeds()
         self._draws = np.zeros_like(self._seeds)
-        self._scaling: Scaling = (1.0, None)
-        if scaler:
-            self._scaling = (float(scaler.dynamic_scale), int(scaler.step_counter))
+        self._scalings = Scalings(scaler, optimizer._kept.journal.scalings.numpy())
+        self._scaling = self._scalings.read()
+        # `fit` may have traced its step for this batch size or for any, which can round apart.
+        self._sizes = [False, True] if optimizer.history and not model.run_eagerly else [False]
 
     def undo_last(self, undo: Undo, batches: Sequence[Any], left: int) -> int:
         """Undoes the last steps of `batches[:left]`, and returns how many: usually one."""
+        scaling, skipped = self._scalings.before(self._scaling, undo.applies)
+        count, applies = 1, undo.applies - 1
+        while not skipped and applies > undo.applies - undo.group:
+            scaling, passed = self._scalings.before(scaling, applies)
+            count, applies = count + 1, applies - (not passed)
         try:
-            if undo.group > left:
+            if count > left:
                 raise IrreversibleError(
                     f"With gradient_accumulation_steps={undo.cycle}, a rewind must end where the "
-                    f"accumulators were empty. Give {undo.group - left} more batches, or {left} "
-                    "fewer."
+                    f"accumulators were empty. Give {count - left} more batches, or {left} fewer."
                 )
-            group = batches[left - undo.group : left]
-            # `fit` may have traced its step for this batch size or for any, which can round apart.
-            sizes = (False, True) if self._optimizer.history else (False,)
-            ways = itertools.product(self._scalings_before(len(group)), sizes)
-            undo.undo_group([functools.partial(self._run, group, *way) for way in ways])
+            group = batches[left - count : left]
+            ways = [functools.partial(self._run, group, scaling, size) for size in self._sizes]
+            if not skipped:
+                self._sizes.insert(0, self._sizes.pop(undo.undo_group(ways)))
+            elif undo.reaches_update(ways[0]):
+                raise WrongGradientError
         except IrreversibleError as error:
-            scale, count = self._scaling
-            group = batches[left - 1 : left]
-            skip = functools.partial(self._run, group, (scale * 2, None), False)
-            if not self._scaler or count or undo.reaches_update(skip):
-                raise IrreversibleError(
-                    f"Cannot rewind batches[{left - 1}]; nothing was changed. {error}"
-                ) from None
-        self._seeds, self._scaling = self._tried
-        return len(group)
+            raise IrreversibleError(
+                f"Cannot rewind batches[{left - 1}]; nothing was changed. {error}"
+            ) from None
+        self._seeds, self._scaling = self._tried, scaling
+        return count
 
     def finish(self) -> None:
         self.set_seeds(self._seeds)
-        self._set_scaling(self._scaling)
+        self._scalings.assign(self._scaling)
 
     def set_seeds(self, seeds: np.ndarray) -> None:
         for generator, state in zip(self._generators, seeds, strict=True):
@@ -120,33 +121,18 @@ class _Replay:
     def _read_seeds(self) -> np.ndarray:
         return np.array([generator.numpy() for generator in self._generators], np.int64)
 
-    def _scalings_before(self, steps: int) -> list[Scaling]:
-        """The states from which `steps` steps, none of them skipped, could have led here."""
-        scale, count = self._scaling
-        if not self._scaler:
-            return [self._scaling]
-        growth = self._scaler.dynamic_growth_steps
-        if count is None:
-            return [(scale, None), (scale / 2, growth - steps)]
-        return [(scale * 2.0 ** ((count - steps) // growth), (count - steps) % growth)]
-
-    def _set_scaling(self, scaling: Scaling) -> None:
-        if self._scaler:
-            self._scaler.dynamic_scale.assign(scaling[0])
-            self._scaler.step_counter.assign(scaling[1] or 0)
-
     def _run(self, group: Sequence[Any], scaling: Scaling, any_size: bool) -> None:
         """Runs the steps from seeds that they take to the present ones."""
         accumulators = getattr(self._optimizer, "_accumulated_gradients", [])
         counters = [self._optimizer._iterations, *accumulators]
-        start = [tf.convert_to_tensor(counter) for counter in counters]
+        start = [tf.convert_to_tensor(counter) for counter in counters if self._generators]
         for _ in range(2):  # How far a step moves the seeds is learnt by taking it.
             earlier = self._seeds - self._draws
             self.set_seeds(earlier)
-            self._set_scaling(scaling)
+            self._scalings.assign(scaling)
             for batch in map(self._tensors, group):
                 self._compiled(batch, any_size)(self._distributed(batch))
-            self._tried = (earlier, scaling)
+            self._tried = earlier
             draws = self._read_seeds() - earlier
             if np.array_equal(draws, self._draws):
                 return
@@ -198,11 +184,11 @@ class _Replay:
 
         if model.run_eagerly:
             return step
-        specs = tf.nest.map_structure(
-            lambda tensor: _spec(tensor, any_size), self._distributed(batch)
-        )
-        key = (id(model), model.jit_compile, repr(specs))
+        kinds = tf.nest.map_structure(lambda t: None if t is None else (t.shape, t.dtype), batch)
+        # Compiling the model again makes a new `train_function`, and so calls for a new trace.
+        key = (id(model), model.train_function, model.jit_compile, any_size, repr(kinds))
         if key not in way_back.functions:
+            specs = tf.nest.map_structure(lambda t: _spec(t, any_size), self._distributed(batch))
             catches = way_back.catches
             function = tf.function(step, jit_compile=model.jit_compile, autograph=False)
             concrete = function.get_concrete_function(specs)

@@ -10,12 +10,16 @@ import tensorflow as tf
 from keras_revopt.arithmetic.adaptive import LANES, Members
 
 # Saved histories depend on both. From the first size on, copying costs more than a launch.
-_ALONE = 2**16
+_ALONE = 2**15
 _FULL = 2**19
+# XLA on a CPU fuses a sum over this many elements with its terms, and no longer one.
+_RUN = 32
 
 
 class Sheet:
     """A `[rows, LANES]` layout in which each tensor starts a row. Spare lanes hold zeros.
+
+    A *whole* sheet is one large tensor, flattened.
 
     Args:
         shapes: Of the members, by their index among the optimizer's variables.
@@ -25,9 +29,10 @@ class Sheet:
     def __init__(self, shapes: Mapping[int, Sequence[int]], dtype: Any) -> None:
         self.shapes, self.dtype = dict(shapes), tf.as_dtype(dtype)
         self._sizes = np.array([math.prod(shape) for shape in shapes.values()])
-        self._spare = -self._sizes % LANES
-        self.shape = (int(np.sum(self._sizes + self._spare)) // LANES, LANES)
-        self._whole = len(shapes) == 1 and not self._spare[0]
+        self.whole = bool(self._sizes[0] >= _ALONE)
+        self._spare = -self._sizes % (1 if self.whole else LANES)
+        size = int(np.sum(self._sizes + self._spare))
+        self.shape = (size,) if self.whole else (size // LANES, LANES)
 
     def pack(self, tensors: Mapping[int, Any]) -> tf.Tensor:
         """The members as one tensor, with zeros for any that `tensors` lacks."""
@@ -41,13 +46,13 @@ class Sheet:
 
     def unpack(self, packed: tf.Tensor) -> dict[int, tf.Tensor]:
         lengths = np.stack([self._sizes, self._spare], 1).ravel().tolist()
-        parts = [packed] if self._whole else tf.split(tf.reshape(packed, [-1]), lengths)[::2]
+        parts = [packed] if self.whole else tf.split(tf.reshape(packed, [-1]), lengths)[::2]
         pairs = zip(self.shapes.items(), parts, strict=True)
         return {index: tf.reshape(part, shape) for (index, shape), part in pairs}
 
     def members(self, moved: Collection[int]) -> Members:
         moving = tf.constant([index in moved for index in self.shapes])
-        if self._whole:
+        if self.whole:
             return Members(moving)
         rows = (self._sizes + self._spare) // LANES
         filled = np.full(self.shape[0], LANES, np.int32)
@@ -81,16 +86,20 @@ def checksum(sheets: Mapping[str, tf.Tensor], spoil: tf.Tensor | None = None) ->
 
     Any true element of `spoil` changes them too, which spares its own pass over the memory.
     """
-    mixed = tf.range(LANES) * 0x2C1B3C6D
+    size = sheets[min(sheets)].shape.num_elements()
+    run = max(length for length in range(1, _RUN + 1) if size % length == 0)
+    mixed = tf.range(run) * 0x2C1B3C6D
     for _, sheet in sorted(sheets.items()):
-        sheet = tf.cast(sheet, widened(sheet.dtype))
+        sheet = tf.cast(tf.reshape(sheet, [-1, run]), widened(sheet.dtype))
         # Zero has two signs, and devices differ on subnormal numbers.
         sheet = tf.where(tf.abs(sheet) < np.finfo(np.float32).tiny, tf.zeros_like(sheet), sheet)
         words = tf.bitcast(sheet, tf.int32)
         for word in tf.unstack(words, axis=2) if sheet.dtype == tf.float64 else [words]:
             mixed = _stir(mixed + word)
     mixed = tf.bitwise.bitwise_xor(mixed, tf.bitwise.right_shift(mixed, 13))
-    rows = tf.reduce_sum(mixed if spoil is None else mixed + tf.cast(spoil, tf.int32), 1)
+    if spoil is not None:
+        mixed += tf.cast(tf.reshape(spoil, [-1, run]), tf.int32)
+    rows = tf.reduce_sum(mixed, 1)
     return tf.cast(tf.reduce_sum(_stir(_stir(rows) + tf.range(rows.shape[0]))), tf.float64)
 
 

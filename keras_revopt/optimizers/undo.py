@@ -49,7 +49,7 @@ class Undo:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
-        self.applies = int(optimizer._iterations.numpy())
+        self.applies = self._taken = int(optimizer._iterations.numpy())
         self.cycle = optimizer.gradient_accumulation_steps or 1
         self._rows = optimizer._kept.journal.rows.numpy()
         self._accumulators = [a.value for a in getattr(optimizer, "_accumulated_gradients", [])]
@@ -67,12 +67,12 @@ class Undo:
         """How many applies the next undo takes: all since the accumulators were empty."""
         return self.applies % self.cycle or self.cycle
 
-    def undo_group(self, ways: Sequence[Callable[[], None]]) -> None:
-        """Undoes `group` applies. Each of `ways` repeats them; the first that fits is taken."""
+    def undo_group(self, ways: Sequence[Callable[[], None]]) -> int:
+        """Undoes `group` applies. Each of `ways` repeats them. Returns the first that fits."""
         if not self.applies:
             raise IrreversibleError("There is no step to undo: the optimizer has taken none.")
         start, failure = self.engine.state, None
-        for way in ways:
+        for number, way in enumerate(ways):
             try:
                 self._undo_group(way)
             except IrreversibleError as error:
@@ -82,7 +82,7 @@ class Undo:
                     break
             else:
                 self.applies -= self.group
-                return
+                return number
         raise failure or WrongGradientError()
 
     def reaches_update(self, way: Callable[[], None]) -> bool:
@@ -163,13 +163,16 @@ class Undo:
         for variable, value in self.engine.results():
             variable.assign(value)
         self._set_counters(self.applies)
+        if self.applies == self._taken:  # Only steps that loss scaling skipped were undone.
+            for accumulator, pending in zip(self._accumulators, self._pending, strict=True):
+                accumulator.assign(pending)
         if isinstance(self.engine, Approximate):
             self.optimizer._way_back.gaps = (self.applies, self.engine.gaps())
 
 
 @contextmanager
 def journey(optimizer: Any, others: Sequence[Any] = ()) -> Iterator[Undo]:
-    """Yields an `Undo` and commits it. On any exception, all is as it was, `others` included."""
+    """Yields an `Undo` to commit. On any exception, all is as it was, `others` included."""
     _check_possible(optimizer)
     undo = Undo(optimizer)
     touched = [*(variable for variable, _ in undo.engine.results()), *optimizer.variables, *others]
@@ -177,7 +180,6 @@ def journey(optimizer: Any, others: Sequence[Any] = ()) -> Iterator[Undo]:
     optimizer._way_back.replaying = True
     try:
         yield undo
-        undo.commit()
     except BaseException:
         for variable, value in zip(touched, saved, strict=True):
             variable.assign(value)
@@ -221,6 +223,7 @@ def inverse(optimizer: Any, gradient_fn: Any, variables: Sequence[Any] | None) -
                 key, [tf.function(apply, jit_compile=jit, autograph=False) for jit in (False, True)]
             )[: 1 if optimizer._distribution_strategy.num_replicas_in_sync > 1 else 2]
         undo.undo_group([functools.partial(way, applier) for applier in appliers])
+        undo.commit()
 
 
 def undoable_steps(optimizer: Any) -> int:
