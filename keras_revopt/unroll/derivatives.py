@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops import control_flow_util
 
 from keras_revopt.unroll.program import Nest, Tensor
 
@@ -50,7 +51,8 @@ def _replace_gradients(functions: dict[str, Callable[..., Any]]) -> None:
 def _is_replaceable(operation: Operation) -> bool:
     if operation.type in _POOLS:
         shape = operation.inputs[0].shape[1:]
-        return shape.is_fully_defined() and operation.get_attr("padding") != b"EXPLICIT"
+        simple = shape.is_fully_defined() and operation.get_attr("padding") != b"EXPLICIT"
+        return simple and control_flow_util.GraphOrParentsInXlaContext(operation.graph)
     if operation.type in _RESIZES:
         known = [tf.get_static_value(tensor) is not None for tensor in operation.inputs[1:]]
         return all(known) and operation.inputs[0].shape[1:].is_fully_defined()

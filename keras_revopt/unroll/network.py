@@ -40,10 +40,13 @@ class Network:
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         """One tensor for each trainable variable, as a flat vector."""
-        return tf.concat([tf.reshape(tf.cast(t, self.dtype), [-1]) for t in tensors], 0)
+        # As rows, here and below. On a CPU, XLA fuses a concatenation of vectors with whatever
+        # makes them, which has run 100 times slower; one of rows is a plain copy.
+        rows = [tf.reshape(tf.cast(tensor, self.dtype), [1, -1]) for tensor in tensors]
+        return tf.reshape(tf.concat(rows, 1), [-1])
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        pieces = zip(tf.split(flat, self.sizes), self.trainable, strict=True)
+        pieces = zip(tf.split(tf.reshape(flat, [1, -1]), self.sizes, 1), self.trainable, strict=True)
         return [tf.cast(tf.reshape(piece, v.shape), v.dtype) for piece, v in pieces]
 
     def spread(self, values: Tensor) -> Tensor:
@@ -51,7 +54,7 @@ class Network:
         if values.shape[0] == 1:
             return tf.reshape(values, [])
         pieces = zip(tf.unstack(values), self.sizes, strict=True)
-        return tf.concat([tf.fill([size], value) for value, size in pieces], 0)
+        return tf.reshape(tf.concat([tf.fill([1, size], value) for value, size in pieces], 1), [-1])
 
     def training_loss(
         self, weights: list[Tensor], others: list[Tensor], batch: Nest, named: Mapping[str, Nest]

@@ -11,6 +11,8 @@ from keras_revopt.unroll.plan import Plan
 from keras_revopt.unroll.program import Nest, Stack, Tensor, bytes_of, loop, specs_of, zeros_like
 from keras_revopt.unroll.step import Adjoint, Constants, Step, floats
 
+_COMPILING_MATTERS = 32 * 2**20  # bytes of state, past which the memory of a spare step matters more
+
 
 class Engine(Protocol):
     """A way to run a chunk of steps forwards, and to come back through it.
@@ -84,6 +86,8 @@ class Passes:
         start = self._start()
         self._snapshots = Stack(specs_of(start))
         self._records = Stack((tf.TensorSpec([], tf.int32), engine.record_specs(start)))
+        if keep and tf.executing_eagerly() and bytes_of(start) < _COMPILING_MATTERS:
+            self._prepare(start)
         del start
         size = tf.constant(0, tf.int64)
         if keep:
@@ -131,6 +135,18 @@ class Passes:
         if self.plan.leaves > 1:
             values = loop(lambda i, _, __, held: held & (i < len(self._actions)), act, values)
         return values[2], values[3]
+
+    def _prepare(self, start: Any) -> None:
+        """Overlaps the compiling of each pass with the work that comes before it."""
+        engine, job = self.engine, self.job
+        if engine.retreat.traced:
+            return
+        zero, one = tf.constant(0), tf.constant(1)
+        shared = (job.constants, self.context, job.window(zero), zero, one)
+        engine.advance.prepare(start, *shared)
+        record = zeros_like(engine.advance.concrete(start, *shared).structured_outputs[1])
+        adjoint = seeded(engine.step, job, *zeros_like((job.weights, start.moving)))
+        engine.retreat.prepare(engine.trail(start), record, adjoint, *shared)
 
     def _start(self) -> Any:
         return self.engine.start(self.job.weights, self.job.constants, self.context)

@@ -6,6 +6,7 @@ user's `tf.function` or an export, the same code becomes `tf.while_loop`s round 
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
@@ -32,6 +33,22 @@ class Program:
         flat = tf.nest.flatten(arguments)
         concrete = self._trace(arguments, flat)[1]
         return concrete._call_flat(flat, concrete.captured_inputs)
+
+    @property
+    def traced(self) -> bool:
+        return bool(self._traces)
+
+    def prepare(self, *arguments: Nest) -> None:
+        """Traces now, and compiles on another core by running these arguments there."""
+        self.concrete(*arguments)
+        device = (tf.zeros([]) + 0).device
+
+        def run() -> None:
+            # Any error comes again in the call that matters.
+            with suppress(tf.errors.OpError), tf.device(device):
+                self(*arguments)
+
+        threading.Thread(target=run, name="keras_revopt compile").start()
 
     def concrete(self, *arguments: Nest) -> Any:
         """The `ConcreteFunction` for these tensors. It takes them flattened."""
