@@ -17,7 +17,7 @@ import numpy as np
 
 from keras_revopt.benchmarks.comparison import markdown
 
-SIZES = {"small": (200, 6), "usual": (1_000, 15), "large": (10_000, 15)}  # examples, trials
+SIZES = {"small": (200, 4), "usual": (1_000, 20), "large": (10_000, 6)}  # examples, trials
 TUNERS = ["BayesianOptimization", "BayesianTuner", "HypergradientTuner"]
 EPOCHS, BATCH, FEATURES = 5, 50, 30
 
@@ -75,7 +75,9 @@ def search(name, count, trials):
 
 
 def in_fresh_process(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["keras_tuner"])  # and with it TensorFlow, which all need
+    with ProcessPoolExecutor(1, processes) as pool:
         return pool.submit(search, *arguments).result()
 
 

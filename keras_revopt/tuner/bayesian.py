@@ -20,6 +20,7 @@ from keras_tuner.src.engine.tuner import maybe_compute_model_size, maybe_distrib
 from keras_revopt.loop import search_progress
 from keras_revopt.study import Study
 from keras_revopt.tuner import project, workers
+from keras_revopt.tuner.hurrying import Hurry, overrides
 from keras_revopt.tuner.hyperparameters import HyperParameters
 from keras_revopt.tuner.oracle import BayesianOracle
 from keras_revopt.tuner.overheads import KeepBestEpoch, Sweeper, expected_retracing
@@ -64,6 +65,8 @@ class BayesianTuner(keras_tuner.Tuner):
         self._executions: list[Any] = []
         self._keeper: KeepBestEpoch | None = None
         self._sweeper = Sweeper()
+        self._hurry: Hurry | None = None
+        self._may_hurry = False
         self._stopped = self._is_waiting = False
         self._show_progress: Callable[[], None] = lambda: None
         own = {name: kwargs.pop(name) for name in _ORACLE_ARGUMENTS if name in kwargs}
@@ -88,6 +91,9 @@ class BayesianTuner(keras_tuner.Tuner):
         stock_trial = type(self).run_trial is keras_tuner.Tuner.run_trial
         if verbose != 2 and ("verbose" in fit_kwargs or (stock_fit and stock_trial)):
             fit_kwargs["verbose"] = 0
+        hooks = ["on_batch_begin", "on_batch_end", "on_epoch_begin", "on_epoch_end"]
+        watched = overrides(self, BayesianTuner, hooks) or self.distribution_strategy
+        self._may_hurry = stock_fit and stock_trial and not watched
         if workers.is_worker():
             super().search(*fit_args, **fit_kwargs)
             return
@@ -130,15 +136,32 @@ class BayesianTuner(keras_tuner.Tuner):
                 callbacks[-1].objective, callbacks[-1].filepath
             )
             kwargs["callbacks"] = [*callbacks[:-1], self._keeper]
-        self._executions.append(super()._build_and_fit_model(trial, *args, **kwargs))
+        self._executions.append(self._fit(trial, args, kwargs))
         if self._keeper:
             self._keeper.write()
         return self._executions[-1]
 
+    def _fit(self, trial: TunerTrial, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self._may_hurry:
+            # The last two callbacks are keras-tuner's: the hooks of this class, and the checkpoint.
+            self._hurry = hurry = Hurry(args, kwargs | {"callbacks": kwargs["callbacks"][:-2]})
+            try:
+                return super()._build_and_fit_model(trial, *args, **kwargs)
+            except Exception:
+                if not hurry.applied or self._hurry is None:
+                    raise
+                self._may_hurry = False  # Say, a layer that needs to know the batch size.
+            finally:
+                self._hurry = None
+        return super()._build_and_fit_model(trial, *args, **kwargs)
+
     def _try_build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         keras.backend.clear_session(free_memory=False)
         self._sweeper.sweep()
-        return self._checked(self._build_hypermodel(hp))
+        model = self._checked(self._build_hypermodel(hp))
+        if self._hurry:
+            self._hurry.prepare(model)
+        return model
 
     def _checked(self, model: Any) -> keras.Model:
         if not isinstance(model, keras.Model):
@@ -179,6 +202,7 @@ class BayesianTuner(keras_tuner.Tuner):
             workers.send(self.oracle, "annotate", trial_id=trial.trial_id, **details)
 
     def on_epoch_end(self, trial: TunerTrial, model: Any, epoch: int, logs: Any = None) -> None:
+        self._hurry = None  # Whatever fails from here on is not its fault.
         if self._executions or not logs or not self.oracle.should_report:
             return  # A trial's curve is that of its first execution.
         metrics = {name: float(value) for name, value in logs.items() if np.ndim(value) == 0}
