@@ -6,13 +6,15 @@ Shapes: `b` batches scored at once, `q` points in a batch, `s` posterior draws, 
 `a` anchors (the trials that may be the best so far, and the pending ones).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from keras_revopt.surrogates.backend import Tensor
+
+MOST_DRAWS = 16384
 
 
 class Baseline(NamedTuple):
@@ -52,6 +54,19 @@ class Acquisition:
     multi_objective: ClassVar[bool] = False
     support: ClassVar[int] = 0
     draws: int = 128
+
+    def check(self) -> None:
+        """Refuses, before any trial runs, what the pipeline could not use."""
+        if not isinstance(self, Hashable):
+            raise TypeError(
+                f"An acquisition must be hashable. Declare {type(self).__name__} with "
+                "@dataclass(frozen=True)."
+            )
+        if not (isinstance(self.draws, int) and 1 <= self.draws <= MOST_DRAWS):
+            raise ValueError(
+                f"An acquisition's `draws` must be an integer from 1 to {MOST_DRAWS}. "
+                f"Received: {self.draws!r}"
+            )
 
     def prepare(self, baseline: Baseline, size: Callable[[int], int]) -> Any:
         """Computes, in NumPy and once per suggestion, the arrays that `utility` receives.

@@ -23,6 +23,10 @@ class LogNoisyExpectedImprovement(Acquisition):
     draws: int = 128
     tail: float = 0.01
 
+    def __post_init__(self) -> None:
+        if not self.tail > 0:
+            raise ValueError(f"tail must be above 0. Received: {self.tail}")
+
     def utility(self, samples: Tensor, prepared: Incumbent) -> Tensor:
         gains = prepared.best - samples
         centred = gains - tf.reduce_mean(gains, -1, keepdims=True)

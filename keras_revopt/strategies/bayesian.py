@@ -21,7 +21,7 @@ from keras_revopt.surrogates.backend import one_blas_thread
 
 logger = logging.getLogger(__name__)
 
-INITIAL_TRIALS = 4
+INITIAL_TRIALS = 3
 INITIAL_TRIALS_WITH_GRADIENTS = 2
 LARGEST_JOINT_BATCH = 512  # columns in all
 MOST_PENDING = 128  # the latest, so that the time of a large batch grows only linearly
@@ -80,6 +80,8 @@ class Bayesian:
                 "`acquisition` must be an instance such as kr.acquisition.ExpectedImprovement(), "
                 f"or a function of (samples, incumbent). Received: {self.acquisition!r}"
             )
+        if isinstance(self.acquisition, Acquisition):
+            self.acquisition.check()
         if isinstance(self.surrogate, type) or not (
             self.surrogate is None or hasattr(self.surrogate, "fit")
         ):

@@ -56,6 +56,13 @@ class GaussianProcess:
     noisy: bool = False
     derivatives: int = 768
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.derivatives, int) and 0 <= self.derivatives <= MOST_RESULTS):
+            raise ValueError(
+                f"`derivatives` must be an integer from 0 to {MOST_RESULTS}. "
+                f"Received: {self.derivatives!r}"
+            )
+
     def fit(self, data: Observations, state: dict[str, Any] | None, backend: Backend) -> Fit:
         """Learns the hyperparameters, from `state` if given, and conditions on `data`."""
         count = len(data.values)

@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 
@@ -217,6 +218,8 @@ def test_cross_validation_covers_the_results():
         {"initial_trials": 0},
         {"acquisition": "ei"},
         {"acquisition": acq.ExpectedImprovement},
+        {"acquisition": acq.ExpectedImprovement(draws=0)},
+        {"acquisition": dataclasses.make_dataclass("Mutable", [], bases=(acq.Acquisition,))()},
         {"surrogate": "gp"},
     ],
 )
