@@ -69,9 +69,24 @@ def _parser() -> argparse.ArgumentParser:
     for tabulator in (run, compare):
         tabulator.add_argument("--plot", metavar="FILE.html", help="also plot the regret")
         tabulator.add_argument("--against", choices=["trials", "seconds"], default="trials")
+    check = command("check-device", _check_device, "check an accelerator against the CPU")
+    check.add_argument(
+        "device", nargs="?", help="such as GPU:0; default: the one TensorFlow offers"
+    )
     for slow in (report, run):
         slow.add_argument("-q", "--quiet", action="store_true", help="hide the progress bar")
     return parser
+
+
+def _check_device(args: argparse.Namespace) -> int:
+    from keras_revopt.benchmarks.device import check_device, default_device
+
+    device, failures = args.device or default_device(), 0
+    sys.stdout.write(f"Checking {device}\n")
+    for check in check_device(device):
+        sys.stdout.write(f"{check}\n")
+        failures += not check.passed
+    return min(failures, 1)
 
 
 def _count(text: str) -> int:
