@@ -146,7 +146,7 @@ class Bayesian:
 
     def _initial_count(self, request: Request) -> int:
         has_gradients = any(trial.gradients for trial in request.trials[:INITIAL_TRIALS])
-        usual = INITIAL_TRIALS_WITH_GRADIENTS if has_gradients or request.related else INITIAL_TRIALS
+        usual = INITIAL_TRIALS_WITH_GRADIENTS if has_gradients else INITIAL_TRIALS
         return self.initial_trials or usual * (2 if request.space.fidelity else 1)  # being cheap
 
     def _initial_design(self, request: Request) -> np.ndarray:

@@ -65,7 +65,9 @@ def with_hints(history: History, beliefs: Beliefs) -> Beliefs:
     A cheap trial is then worth running only where it may beat the other cheap ones.
     """
     told = np.isfinite(history.scores).all(1) & history.allowed
-    points = np.unique(np.r_[beliefs.points, at_target(history.space, history.points[told])], axis=0)
+    points = np.unique(
+        np.r_[beliefs.points, at_target(history.space, history.points[told])], axis=0
+    )
     means = np.stack([fit.marginals(points)[0] for fit in beliefs.objectives], 1)
     misses = np.zeros(len(points), bool)
     for fit, bound, sign in beliefs.limits:

@@ -18,14 +18,17 @@ _FITS: weakref.WeakKeyDictionary[History, dict[tuple, Fit]] = weakref.WeakKeyDic
 
 
 def seeded(request: Request, points: np.ndarray) -> np.ndarray:
-    """The initial `points` `[n, d]`, with a study's first ones set to related studies' best."""
+    """The initial `points` `[n, d]`, with those after a study's first set to related ones' best."""
     bests = [trial.parameters for other in request.related for trial in other.ranking(1)]
     if not bests:
         return points
     seeds = fidelity.at_target(request.space, request.space.snap(request.space.encode(bests)))
     seeds = seeds[np.sort(np.unique(seeds, axis=0, return_index=True)[1])][:MOST_SEEDS]
-    seeds = seeds[len(request.trials) :][: len(points)]
-    return np.r_[seeds, points[len(seeds) :]]
+    points = points.copy()
+    for place, seed in enumerate(seeds, 1 - len(request.trials)):
+        if 0 <= place < len(points):
+            points[place] = seed
+    return points
 
 
 def related_fits(

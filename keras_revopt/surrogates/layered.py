@@ -172,12 +172,20 @@ def _train(
 
 
 def _gradient(
-    vector: Tensor, layer: Layer, noise: Tensor, points: Tensor, targets: Targets, centre: Tensor, pull: Tensor
+    vector: Tensor,
+    layer: Layer,
+    noise: Tensor,
+    points: Tensor,
+    targets: Targets,
+    centre: Tensor,
+    pull: Tensor,
 ) -> Tensor:
     found, size = _condition(vector, layer, noise, points, targets, 1)[0], tf.shape(noise)[1]
     means, log_deviations, rest = tf.split(vector, [size, size, -1], num=3)
     divergence = (tf.square(means) + tf.exp(2 * log_deviations)) / 2 - log_deviations
-    penalty = pull * tf.reduce_sum(divergence) + tf.reduce_sum(tf.square(rest - centre)) / 2 / 2.0**2
+    penalty = (
+        pull * tf.reduce_sum(divergence) + tf.reduce_sum(tf.square(rest - centre)) / 2 / 2.0**2
+    )
     return tf.gradients(found.stand_in + penalty, vector)[0]
 
 

@@ -1,11 +1,13 @@
 """A multitask Gaussian process in which this task is a weighted sum of others, plus its own part.
 
 The other tasks are independent of each other, so each is fitted once and alone (Tighineanu et al.
-2024). An unrelated one gets the weight zero, and then has no say even in the length scales.
+2024). Each may also be moved a little along the ranges, as a best learning rate moves with the
+size of a model. An unrelated one gets the weight zero, and then has no say at all.
 
-Shapes: `n` results of this task, `t` other tasks, `d` columns.
+Shapes: `n` results of this task, `t` other tasks, `d` columns, `p` parameters.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 from scipy.optimize import minimize
-from scipy.stats import norm
+from scipy.stats import t as student
 
+from keras_revopt.surrogates import bowl
 from keras_revopt.surrogates.backend import Backend, Tensor
 from keras_revopt.surrogates.base import Fit, Observations
 from keras_revopt.surrogates.dense import (
@@ -30,81 +33,86 @@ from keras_revopt.surrogates.gaussian_process import GaussianProcess
 from keras_revopt.surrogates.kernels import Matern
 
 DOUBT = 0.1  # the variance of a weight, over its square
+OWN = 0.2  # the usual variance of this task's own part, if the others are related
+SHIFT = 0.05  # the usual move of a task, as a share of each range
+HEAD_START = 2.0  # nats, since the user says that the tasks are related
 LEAST_WEIGHT = 0.02  # below which a task is unrelated
 
 
-class Hyperparameters(NamedTuple):
-    length_scales: Tensor  # [d]
+class Borrowed(NamedTuple):
+    """The other tasks at some points."""
+
+    means: Tensor  # [t, n], centred and weighted
+    embeddings: list[tuple]
+
+
+class MultiTaskPrior(NamedTuple):
+    tasks: tuple[Any, ...]  # their posteriors
+    centres: Tensor  # [t]: their means over this task's results
     weights: Tensor  # [t]
-    variance: Tensor  # of this task's own part
-    noise: Tensor
-    mean: Tensor
+    shifts: Tensor  # [t, d]
+    length_scales: Tensor  # [d], of this task's own part, like all that follow
+    own_variance: Tensor
+    own_mean: Tensor
+    bowl: Tensor  # [d, 1]
 
-    @classmethod
-    def of(cls, vector: Tensor, groups: Tensor, tasks: int) -> "Hyperparameters":
-        lengths, weights, rest = tf.split(vector, [-1, tasks, 3])
-        variance, noise, mean = tf.unstack(rest, 3)
-        return cls(
-            tf.gather(tf.exp(lengths), groups), weights, *map(tf.exp, (variance, noise)), mean
-        )
+    def borrow(self, points: Tensor) -> Borrowed:
+        embeddings = [task.embed(points + self.shifts[i]) for i, task in enumerate(self.tasks)]
+        means = tf.stack([t.mean(e) for t, e in zip(self.tasks, embeddings, strict=True)])
+        return Borrowed((means - self.centres[:, None]) * self.weights[:, None], embeddings)
 
-    def prior_mean(self, means: Tensor) -> Tensor:
-        """`[n]`, from the tasks' centred means `[t, n]`."""
-        return self.mean + tf.reduce_sum(means * self.weights[:, None], 0)
+    def mean(self, points: Tensor, borrowed: Borrowed) -> Tensor:
+        own = self.own_mean + tf.squeeze(bowl.heights(points, self.bowl), 1)
+        return own + tf.reduce_sum(borrowed.means, 0)
 
-    def prior_covariance(self, points: tuple, means: tuple, covariances: Tensor) -> Tensor:
-        """`[n, m]` between a pair of sets of points, from the tasks' `[t, n, m]`."""
-        left, right = (side * self.weights[:, None] for side in means)
-        borrowed = tf.reduce_sum(covariances * tf.square(self.weights)[:, None, None], 0)
-        own = Matern(self.variance, self.length_scales).matrix(*points)
-        return own + (1 + DOUBT) * borrowed + DOUBT * tf.matmul(left, right, transpose_a=True)
+    def variance(self, borrowed: Borrowed) -> Tensor:
+        parts = [t.variance(e) for t, e in zip(self.tasks, borrowed.embeddings, strict=True)]
+        doubt = DOUBT * tf.reduce_sum(tf.square(borrowed.means), 0)
+        return self.own_variance + self._weighted(parts) + doubt
+
+    def covariance(self, x: Tensor, left: Borrowed, y: Tensor, right: Borrowed) -> Tensor:
+        pairs = zip(self.tasks, left.embeddings, right.embeddings, strict=True)
+        shared = self._weighted([task.covariance(a, b) for task, a, b in pairs])
+        doubt = DOUBT * tf.matmul(left.means, right.means, transpose_a=True)
+        return Matern(self.own_variance, self.length_scales).matrix(x, y) + shared + doubt
+
+    def _weighted(self, variances: list[Tensor]) -> Tensor:
+        factors = tf.unstack((1 + DOUBT) * tf.square(self.weights), len(variances))
+        return tf.add_n([factor * part for factor, part in zip(factors, variances, strict=True)])
 
 
 class MultiTaskPosterior(NamedTuple):
-    """An embedding holds the points, the whitened covariance with the results, and the tasks'."""
+    """Embeds points as themselves, their whitened covariance with the results, and `Borrowed`."""
 
-    hyperparameters: Hyperparameters
-    tasks: tuple[Any, ...]  # their posteriors
-    widths: tuple[int, ...]  # how many tensors each task's embedding has
-    centres: Tensor  # [t]
-    results: tuple  # an embedding of the results
+    prior: MultiTaskPrior
+    points: Tensor  # of the results
+    borrowed: Borrowed  # at the results
     whitener: Tensor
     whitened: Tensor
 
     def embed(self, points: Tensor) -> tuple:
-        borrowed = [part for task in self.tasks for part in task.embed(points)]
-        cross = self._prior((points, None, *borrowed), self.results)
-        return points, tf.matmul(cross, self.whitener, transpose_b=True), *borrowed
+        borrowed = self.prior.borrow(points)
+        cross = self.prior.covariance(points, borrowed, self.points, self.borrowed)
+        projected = tf.matmul(cross, self.whitener, transpose_b=True)
+        parts = itertools.chain(*borrowed.embeddings)
+        return points, projected, tf.transpose(borrowed.means), *parts
 
     def mean(self, embedded: tuple) -> Tensor:
         explained = tf.squeeze(tf.matmul(embedded[1], self.whitened), 1)
-        return self.hyperparameters.prior_mean(self._means(embedded)) + explained
+        return self.prior.mean(embedded[0], self._borrowed(embedded)) + explained
 
     def variance(self, embedded: tuple) -> Tensor:
-        own = tf.stack([task.variance(part) for task, part in self._by_task(embedded)])
-        borrowed = (1 + DOUBT) * own + DOUBT * tf.square(self._means(embedded))
-        borrowed *= tf.square(self.hyperparameters.weights)[:, None]
-        prior = self.hyperparameters.variance + tf.reduce_sum(borrowed, 0)
-        return prior - tf.reduce_sum(tf.square(embedded[1]), 1)
+        explained = tf.reduce_sum(tf.square(embedded[1]), 1)
+        return self.prior.variance(self._borrowed(embedded)) - explained
 
     def covariance(self, left: tuple, right: tuple) -> Tensor:
-        return self._prior(left, right) - tf.matmul(left[1], right[1], transpose_b=True)
+        sides = left[0], self._borrowed(left), right[0], self._borrowed(right)
+        return self.prior.covariance(*sides) - tf.matmul(left[1], right[1], transpose_b=True)
 
-    def _prior(self, left: tuple, right: tuple) -> Tensor:
-        pairs = zip(self._by_task(left), self._by_task(right), strict=True)
-        covariances = tf.stack([task.covariance(a, b) for (task, a), (_, b) in pairs])
-        means = self._means(left), self._means(right)
-        return self.hyperparameters.prior_covariance((left[0], right[0]), means, covariances)
-
-    def _means(self, embedded: tuple) -> Tensor:
-        means = tf.stack([task.mean(part) for task, part in self._by_task(embedded)])
-        return means - self.centres[:, None]
-
-    def _by_task(self, embedded: tuple) -> list[tuple[Any, tuple]]:
-        ends = np.cumsum([2, *self.widths]).tolist()
-        return [
-            (task, embedded[a:b]) for task, a, b in zip(self.tasks, ends, ends[1:], strict=False)
-        ]
+    def _borrowed(self, embedded: tuple) -> Borrowed:
+        parts = iter(embedded[3:])
+        embeddings = [tuple(itertools.islice(parts, len(e))) for e in self.borrowed.embeddings]
+        return Borrowed(tf.transpose(embedded[2]), embeddings)
 
 
 @dataclass(frozen=True)
@@ -123,101 +131,111 @@ class MultiTaskGaussianProcess:
     def fit(self, data: Observations, state: dict[str, Any] | None, backend: Backend) -> Fit:
         state, count = state or {}, len(self.tasks)
         alone = GaussianProcess().fit(data, state.get("alone"), backend)
-        embeddings, means, covariances = zip(
-            *(task.joint(data.points) for task in self.tasks), strict=True
+        targets, posteriors = Targets.of(data, alone), tuple(t.posterior for t in self.tasks)
+        shape = _Shape(
+            posteriors,
+            np.array([task.marginals(data.points)[0].mean() for task in self.tasks]),
+            data.parameter_numbers,
+            SHIFT * np.sign(bowl.column_weights(data)[:, 0]),  # only ranges have a direction
+            alone.posterior.bowl,  # type: ignore[attr-defined]
         )
-        centres = np.mean(means, axis=1)
-        groups = np.arange(data.points.shape[1]) if data.groups is None else data.groups
-        targets = Targets.of(data, alone)
-        borrowed = np.array(means) - centres[:, None], np.array(covariances)
-        program = FITTING.bind(_evidence, data.points, groups, targets, *borrowed, count)
-        vector = _learn(program, alone, groups, count, state.get("vector"))
-        _, found, learned = program(vector)
+        program = FITTING.bind(_surprise, shape, data.points, targets)
+        vector = _learn(program, alone, self.tasks, shape.groups, state.get("vector"))
+        found, prior, borrowed, noise = FITTING.bind(_condition, shape, data.points, targets)(
+            vector
+        )
         state = {"alone": alone.state, "vector": vector.tolist()}
 
-        is_better = learned.weights.max() >= LEAST_WEIGHT and np.isfinite(found.surprise)
-        if is_better and data.gradients is not None and alone.held_out is not None:
-            # Only the plain process can use gradients, and they may be worth more.
+        # The plain process stays if it predicts this task better, as gradients can make it.
+        assert alone.held_out is not None
+        with np.errstate(all="ignore"):
             ours, theirs = (
-                norm.logpdf(targets.values, mean, np.sqrt(variance)).sum()
+                student.logpdf(targets.values, 4, mean, np.sqrt(variance)).sum()
                 for mean, variance in (leave_one_out(found, targets.values), alone.held_out())
             )
-            is_better = ours > theirs
-        if not is_better:
+        if not (prior.weights.max() >= LEAST_WEIGHT and ours + HEAD_START > theirs):
             return replace(alone, state={**state, "weights": [0.0] * count})
 
         size = backend.size(len(data.values))
-        parts = [data.points, data.points[:, :0], *(part for e in embeddings for part in e)]
+        embeddings = [tuple(widened(part, size, 0) for part in e) for e in borrowed.embeddings]
         posterior = MultiTaskPosterior(
-            learned,
-            tuple(task.posterior for task in self.tasks),
-            tuple(map(len, embeddings)),
-            centres,
-            tuple(widened(part, size, 0) for part in parts),
+            prior._replace(tasks=posteriors),
+            widened(data.points, size, 0),
+            Borrowed(widened(borrowed.means, size, 1), embeddings),
             widened(found.whitener, size, 0, 1),
             widened(found.whitened, size, 0),
         )
-        strongest = self.tasks[int(learned.weights.argmax())]
         return replace(
             alone,
             posterior=posterior,
-            noise=float(np.median(targets.noise(learned.noise))),
-            state={**state, "weights": learned.weights.tolist()},
-            length_scales=np.minimum(learned.length_scales, strongest.length_scales),
+            noise=float(np.median(noise)),
+            state={**state, "weights": prior.weights.tolist()},
+            length_scales=prior.length_scales,
             held_out=lambda: leave_one_out(found, targets.values),
         )
 
 
-def _evidence(
-    vector: Tensor,
-    points: Tensor,
-    groups: Tensor,
-    targets: Targets,
-    means: Tensor,
-    covariances: Tensor,
-    tasks: int,
-) -> tuple[Tensor, Conditioned, Hyperparameters]:
-    learned = Hyperparameters.of(vector, groups, tasks)
-    prior = learned.prior_covariance((points, points), (means, means), covariances)
-    residuals = targets.values - learned.prior_mean(means)
-    found = condition(prior, targets.noise(learned.noise), residuals)
-    return tf.gradients(found.stand_in, vector)[0], found, learned
+class _Shape(NamedTuple):
+    """What turns a vector into a prior.
+
+    The vector has `t` weights, `t * d` shifts, `p` log length scales, the log variance, the log
+    noise, the mean, and the share that this task keeps of the bowl that it has alone.
+    """
+
+    tasks: tuple[Any, ...]
+    centres: Tensor
+    groups: Tensor  # [d]
+    shift_units: Tensor  # [d]
+    bowl: Tensor
+
+
+def _condition(
+    vector: Tensor, shape: _Shape, points: Tensor, targets: Targets
+) -> tuple[Conditioned, MultiTaskPrior, Borrowed, Tensor]:
+    count = len(shape.tasks)
+    sizes = [count, count * tf.size(shape.groups), -1, 4]
+    weights, shifts, lengths, rest = tf.split(vector, sizes, num=4)
+    variance, noise, mean, depth = tf.unstack(rest, 4)
+    shifts = tf.reshape(shifts, [count, -1]) * shape.shift_units
+    own = tf.gather(tf.exp(lengths), shape.groups), tf.exp(variance), mean, depth * shape.bowl
+    prior = MultiTaskPrior(shape.tasks, shape.centres, weights, shifts, *own)
+    borrowed, noise = prior.borrow(points), targets.noise(tf.exp(noise))
+    covariance = prior.covariance(points, borrowed, points, borrowed)
+    found = condition(covariance, noise, targets.values - prior.mean(points, borrowed))
+    return found, prior._replace(tasks=()), borrowed, noise
+
+
+def _surprise(vector: Tensor, *constants: Any) -> tuple[Tensor, Tensor]:
+    found = _condition(vector, *constants)[0]
+    return found.surprise, tf.gradients(found.stand_in, vector)[0]
 
 
 def _learn(
-    program: Any, alone: Fit, groups: np.ndarray, tasks: int, previous: list[float] | None
+    program: Any, alone: Fit, tasks: Sequence[Fit], groups: np.ndarray, previous: list | None
 ) -> np.ndarray:
-    """The most probable hyperparameters. The prior holds them near the fit without other tasks."""
-    assert alone.length_scales is not None
-    prior: Any = alone.posterior
-    lengths = np.log(alone.length_scales[np.unique(groups, return_index=True)[1]])
-    variance, mean = math.log(prior.prior_variance), float(prior.prior_mean)
-    noise = math.log(max(alone.noise, 1e-8))
-    # Each is a centre, a deviation and two bounds.
-    table = np.array(
+    """The most probable vector. A priori the own part is small and has the tasks' length scales."""
+    firsts, count = np.unique(groups, return_index=True)[1], len(tasks)
+    deviations, *bounds = np.transpose(
         [
-            *[(length, 0.7, -6, 7) for length in lengths],
-            *[(1 / tasks, 1.5, 0, 20)] * tasks,
-            (variance - 1, 2.0, variance - 6, 10),
-            (min(noise, -6), 3.0, -18, 3),
-            (0.0, 2.0, -30, 30),
+            *[(1.5, 0, 20)] * count,
+            *[(1.0, -6, 6)] * (count * len(groups)),
+            *[(0.5, -6, 7)] * len(firsts),
+            *[(1.0, -8, 10), (3.0, -18, 3), (2.0, -30, 30), (0.7, 0, 2)],
         ]
     )
-    centre, deviation = table[:, 0], table[:, 1]
+    warm = [np.array(previous)] if previous and len(previous) == len(deviations) else []
+    lengths = np.log([np.asarray(fit.length_scales)[firsts] for fit in tasks])
+    lengths = np.average(lengths, 0, 0.1 + (warm[0][:count] if warm else np.ones(count)))
+    still, noise = np.zeros(count * len(groups)), min(math.log(max(alone.noise, 1e-8)), -6)
+    centre = np.r_[[1 / count] * count, still, lengths, math.log(OWN), noise, 0, 0]
 
     def loss(vector: np.ndarray) -> tuple[float, np.ndarray]:
-        gradient, found, _ = program(vector)
-        offset = (vector - centre) / deviation
-        if not np.isfinite(found.surprise + gradient.sum()):
+        surprise, gradient = program(vector)
+        offset = (vector - centre) / deviations
+        if not np.isfinite(surprise + gradient.sum()):
             return 1e10, np.zeros_like(vector)
-        return found.surprise + offset @ offset / 2, gradient + offset / deviation
+        return surprise + offset @ offset / 2, gradient + offset / deviations
 
-    starts = [centre, np.r_[lengths, np.zeros(tasks), variance, noise, mean]]
-    if previous is not None and len(previous) == len(centre):
-        starts[0] = min((np.array(previous), centre), key=lambda start: loss(start)[0])
-    options = {"maxfun": 30, "ftol": 1e-4}
-    results = [
-        minimize(loss, start, jac=True, method="L-BFGS-B", bounds=table[:, 2:], options=options)
-        for start in starts
-    ]
-    return min(results, key=lambda result: result.fun).x
+    start = min([centre, *warm], key=lambda start: loss(start)[0])
+    settings = {"bounds": np.transpose(bounds), "options": {"maxfun": 30, "ftol": 1e-4}}
+    return minimize(loss, start, method="L-BFGS-B", jac=True, **settings).x

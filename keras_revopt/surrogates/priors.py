@@ -14,6 +14,7 @@ CATEGORY_LENGTH = 4.0  # at which the values of an unordered choice have a corre
 FIDELITY_LENGTH = 2.0
 LENGTH_SHARED = 0.7  # the deviation of the log length scales' mean
 LENGTH_OWN = 0.7  # and of each about that mean
+MANY = 25  # parameters, past which that deviation grows up to twofold, as few of them will matter
 
 
 class LogNormal(NamedTuple):
@@ -73,7 +74,8 @@ class Prior:
             room = max(room, 1e-12)
             return relative._replace(median=relative.median * room, low=relative.low * room)
 
-        length = LogNormal(LENGTH * math.sqrt(self.lengths), LENGTH_OWN, 5e-3, 1e3)
+        own = LENGTH_OWN * float(np.clip(math.sqrt(self.lengths / MANY), 1, 2))
+        length = LogNormal(LENGTH * math.sqrt(self.lengths), own, 5e-3, 1e3)
         scalars = SCALARS._replace(
             noise=NOISY if noisy else SCALARS.noise,
             below=margin(SCALARS.below, middle),
@@ -91,7 +93,7 @@ class Prior:
         noise = self.lengths + Scalars._fields.index("noise")
         self.start[noise] = max(self.centre[noise], math.log(0.03))
         self._deviation = table[:, 1]
-        self._shrink = LENGTH_SHARED**2 / (LENGTH_OWN**2 + self.lengths * LENGTH_SHARED**2)
+        self._shrink = LENGTH_SHARED**2 / (own**2 + self.lengths * LENGTH_SHARED**2)
 
     def penalty(self, parameters: np.ndarray) -> tuple[float, np.ndarray]:
         """The negative log density, up to a constant, and its gradient."""

@@ -129,7 +129,9 @@ def test_the_front_is_feasible_when_nothing_is_at_first():
 @pytest.mark.parametrize("count", [3, 5])
 def test_more_objectives_beat_sobol(count):
     angles = 2 * np.pi * np.arange(count) / count
-    centres = np.c_[0.5 + 0.2 * np.cos(angles), 0.5 + 0.2 * np.sin(angles), np.full((count, 2), 0.2)]
+    centres = np.c_[
+        0.5 + 0.2 * np.cos(angles), 0.5 + 0.2 * np.sin(angles), np.full((count, 2), 0.2)
+    ]
 
     def told(p):
         return {f"f{i}": ((list(p.values()) - c) ** 2).sum() for i, c in enumerate(centres)}

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+import keras_revopt as kr
+from keras_revopt.strategies import Sobol
+from keras_revopt.surrogates import Backend, GaussianProcess, MultiTaskGaussianProcess, Observations
+from tests.strategies.searches import advance, between, cube, lowest, search
+
+CENTRE = np.array([0.8, 0.25, 0.7, 0.15])
+
+
+def wavy(x):
+    return np.sin(6 * x[:, 0]) + np.cos(5 * x[:, 1]) * x[:, 2]
+
+
+def well(shift=0.0, factor=1.0, centre=CENTRE):
+    return lambda p: factor * (1 - np.exp(-3 * ((list(p.values()) - centre - shift) ** 2).sum()))
+
+
+def fit(function, count, seed, surrogate=None):
+    points = np.random.default_rng(seed).random((count, 3))
+    data = Observations(points, function(points))
+    return (surrogate or GaussianProcess()).fit(data, None, Backend())
+
+
+def test_it_borrows_from_the_related_task_and_not_from_the_other():
+    tasks = [fit(wavy, 80, 1), fit(lambda x: wavy(1 - x[:, ::-1]), 80, 2)]
+
+    def target(x):
+        return 100 + 5 * wavy(x) + x[:, 0]
+
+    together, alone = fit(target, 12, 3, MultiTaskGaussianProcess(tasks)), fit(target, 12, 3)
+    related, unrelated = together.state["weights"]
+    assert related > 0.6 and unrelated < 0.1
+    new = np.random.default_rng(4).random((200, 3))
+    (mean, deviation), (plain, _) = together.predict(new), alone.predict(new)
+    assert np.std(mean - target(new)) < np.std(plain - target(new)) / 3
+    assert np.mean(abs(mean - target(new)) < 3 * deviation) > 0.85
+
+
+def test_an_opposite_task_does_no_harm():
+    together = fit(wavy, 15, 3, MultiTaskGaussianProcess([fit(lambda x: -wavy(x), 60, 1)]))
+    new = np.random.default_rng(4).random((200, 3))
+    errors = [np.std(f.predict(new)[0] - wavy(new)) for f in (together, fit(wavy, 15, 3))]
+    assert errors[0] < 1.1 * errors[1]
+
+
+def test_a_related_study_halves_the_trials_and_an_unrelated_one_costs_little():
+    related = search(well(0.07, 3.0), 25, cube(4), seed=9)
+    unrelated = search(well(centre=1 - CENTRE), 25, cube(4), seed=9)
+
+    def loss(trials, others):
+        runs = [search(well(), trials, cube(4), seed=seed, related=others) for seed in range(3)]
+        return np.median([lowest(study) for study in runs])
+
+    alone = loss(16, None)
+    assert loss(8, [related]) < alone
+    assert loss(10, [unrelated, related]) < alone
+    assert loss(21, [unrelated]) < alone
+
+
+def test_the_related_best_is_tried_early_and_a_resumed_search_repeats(tmp_path):
+    related = search(well(0.05), 12, cube(4), strategy=Sobol())
+    unbroken = search(well(), 8, cube(4), related=[related])
+    assert unbroken.trials[1].parameters == pytest.approx(related.best().parameters)
+    search(well(), 6, cube(4), related=[related], directory=tmp_path)
+    assert advance(kr.Study.load(tmp_path), well(), 2).trials == unbroken.trials
+
+
+def test_related_studies_may_be_empty_wider_or_lack_a_constraint():
+    wider = [between(f"x{i}", -1.0, 2.0) for i in range(4)]
+    related = [search(well(), 10, wider, strategy=Sobol()), search(well(), 0, cube(4))]
+
+    def told(p):
+        return {"loss": well()(p), "size": p["x0"]}
+
+    study = search(told, 16, cube(4), 2, related=related, constraints=["size <= 0.9"])
+    assert lowest(study) < 0.2
+
+
+def test_spaces_that_do_not_match_are_refused():
+    with pytest.raises(ValueError, match="the same parameters"):
+        kr.Study(cube(3), {"loss": "min"}, related=[kr.Study(cube(4), {"loss": "min"})])
