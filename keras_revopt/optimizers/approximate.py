@@ -34,22 +34,17 @@ State = Mapping[int, Mapping[str, tf.Tensor]]
 
 
 class Approximate:
-    """Undoes updates on tensors of its own, which `results` hands over.
+    """Undoes updates on tensors of its own, which `results` hands over."""
 
-    Args:
-        optimizer: A built `RuleOptimizer`.
-        gaps: Shadow minus state, if the state came from an earlier undo.
-    """
-
-    def __init__(self, optimizer: Any, gaps: State | None) -> None:
+    def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
         self._variables = {i: dict(named) for i, named in enumerate(optimizer._kept.registers)}
         if optimizer.use_ema:
             for index, average in enumerate(optimizer._model_variables_moving_average):
                 self._variables[index][_MOVING_AVERAGE] = average.value
         main = tf.nest.map_structure(tf.convert_to_tensor, self._variables)
-        self.state = (main, main if gaps is None else tf.nest.map_structure(tf.add, main, gaps))
-        self._random = np.random.default_rng(int(optimizer.iterations))
+        self.state = (main, main)
+        self._random = np.random.default_rng(optimizer._updates())
 
     def show_weights(self) -> None:
         """Gives the model's variables the weights reached so far."""
@@ -59,7 +54,11 @@ class Approximate:
         for index, weight in weights.items():
             self._variables[index][WEIGHT].assign(weight)
 
+    def widen(self, gaps: State) -> None:
+        self.state = (self.state[0], tf.nest.map_structure(tf.add, self.state[1], gaps))
+
     def gaps(self) -> State:
+        """The shadow minus the state."""
         return tf.nest.map_structure(tf.subtract, self.state[1], self.state[0])
 
     def results(self) -> list[tuple[Any, tf.Tensor]]:

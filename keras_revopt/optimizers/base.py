@@ -164,7 +164,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         if not self.history:
             return
         kept, rule = self._kept, self.rule
-        scalars = {n: float(v) for n, v in self._scalars(self._largest_rate()).items()}
+        scalars = {n: _number(v) for n, v in self._scalars(self._largest_rate()).items()}
         check_elementwise(rule, scalars)
         members = {
             index: variable
@@ -196,7 +196,10 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         schedule, rates = self._learning_rate, [self.learning_rate]
         if self.weight_decay and isinstance(schedule, _Schedule):
             rates += [schedule(tf.constant(2**power, tf.int64)) for power in range(21)]
-        return max(map(float, rates))
+        return max(map(_number, rates))
+
+    def _updates(self) -> int:
+        return int(_number(self.iterations))
 
     def _decays(self, index: int) -> bool:
         return bool(self.weight_decay is not None and self._use_weight_decay(self._weights(index)))
@@ -231,11 +234,12 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         rule, scalars = self._rule_for(index), self._shared_scalars(learning_rate, variable.dtype)
         visible = {name: beside(variable, v) for name, v in self._kept.registers[index].items()}
         inputs = inputs_of(gradient, variable, rule, scalars)
-        move = functools.partial(_move, rule, visible)
+        move = functools.partial(_move, rule)
         on_cpu = tf.DeviceSpec.from_string(variable.device).device_type == "CPU"
         if on_cpu and math.prod(variable.shape) >= _WORTH_FUSING and tf.inside_function():
-            move = tf.function(move, jit_compile=True, autograph=False)
-        move(inputs, scalars)
+            fused = tf.function(move, jit_compile=True, autograph=False)
+            move = self._kept.fused.setdefault((id(self.rule), self._decays(index)), fused)
+        move(visible, inputs, scalars)
 
     # What follows are the places where Keras's `apply` changes state outside `update_step`.
 
@@ -342,6 +346,11 @@ def _move(rule: Rule, visible: Mapping[str, Any], inputs: Inputs, scalars: Value
         visible[WEIGHT].assign(floating.apply([last], after)[WEIGHT])
     for slot in rule.slots:
         visible[slot.name].assign(after[slot.name])
+
+
+def _number(value: Any) -> float:
+    # `float` alone fails on a mirrored variable.
+    return float(value.numpy() if hasattr(value, "numpy") else value)
 
 
 def _native(variable: Any) -> Any:

@@ -81,6 +81,7 @@ class Contents:
         self.scalars: dict[Any, dict[str, Any]] | None = None
         self.seeds = Seeds()
         self.scaler: Any = None
+        self.fused: dict[Any, Any] = {}
         self.variables: dict[str, tf.Variable] = {}
 
 

@@ -45,7 +45,8 @@ class Scalings:
     def read(self) -> Scaling:
         if not self._wrapper:
             return Scaling()
-        return Scaling(float(self._wrapper.dynamic_scale), int(self._wrapper.step_counter))
+        scale, steps = self._wrapper.dynamic_scale.numpy(), self._wrapper.step_counter.numpy()
+        return Scaling(float(scale), int(steps))
 
     def assign(self, state: Scaling) -> None:
         if self._wrapper:

@@ -29,8 +29,8 @@ class WayBack:
         self.caught: dict[int, dict[str, tf.Variable]] = {}
         self.catches = 0
         self.functions: dict[Any, Any] = {}
-        # The floating-point error estimate, and the count of applies at which it holds.
-        self.gaps: tuple[int, State | None] = (-1, None)
+        # The estimated errors that floating-point undos left, by the count of applies reached.
+        self.gaps: dict[int, State] = {}
 
     def catch(self, index: int, inputs: Inputs) -> None:
         """Hands a replayed gradient over. Variables carry it out of any branch or replica."""
@@ -55,12 +55,14 @@ class Undo:
         self._accumulators = [a.value for a in getattr(optimizer, "_accumulated_gradients", [])]
         self._pending = [tf.convert_to_tensor(a) for a in self._accumulators]
         self._rate: float | None = None
-        at, gaps = optimizer._way_back.gaps
-        self.engine: exact.Exact | Approximate = (
-            exact.Exact(optimizer)
-            if optimizer.history
-            else Approximate(optimizer, gaps if at == self.applies else None)
-        )
+        self.engine = exact.Exact(optimizer) if optimizer.history else Approximate(optimizer)
+        self._inherit_error()
+
+    def _inherit_error(self) -> None:
+        """If an earlier undo ended here, its error is in this state, even if training went on."""
+        gaps = self.optimizer._way_back.gaps.get(self.applies)
+        if gaps and isinstance(self.engine, Approximate):
+            self.engine.widen(gaps)
 
     @property
     def group(self) -> int:
@@ -82,6 +84,7 @@ class Undo:
                     break
             else:
                 self.applies -= self.group
+                self._inherit_error()
                 return number
         raise failure or WrongGradientError()
 
@@ -167,7 +170,9 @@ class Undo:
             for accumulator, pending in zip(self._accumulators, self._pending, strict=True):
                 accumulator.assign(pending)
         if isinstance(self.engine, Approximate):
-            self.optimizer._way_back.gaps = (self.applies, self.engine.gaps())
+            way_back = self.optimizer._way_back
+            earlier = [(at, gaps) for at, gaps in way_back.gaps.items() if at < self.applies]
+            way_back.gaps = dict([*earlier[-2:], (self.applies, self.engine.gaps())])
 
 
 @contextmanager
@@ -231,7 +236,7 @@ def undoable_steps(optimizer: Any) -> int:
         return 0
     journal = optimizer._kept.journal
     entries = functools.partial(journal.read, journal.rows.numpy())
-    return exact.undoable_steps(optimizer, entries, int(optimizer.iterations))
+    return exact.undoable_steps(optimizer, entries, optimizer._updates())
 
 
 def why_no_inverse(optimizer: Any) -> str:
@@ -249,7 +254,7 @@ def _check_possible(optimizer: Any) -> None:
         )
     if not optimizer.rule.invertible:
         raise IrreversibleError(f"No step can be undone. {why_no_inverse(optimizer)}")
-    if not optimizer.built or not int(optimizer._iterations.numpy()):
+    if not optimizer.built or not (optimizer._iterations.numpy() or optimizer._kept.scaler):
         raise IrreversibleError("There is no step to undo: the optimizer has taken none.")
     weights = optimizer._trainable_variables
     for weight in filter(optimizer._overwrite_variable_with_gradient, weights):
@@ -257,10 +262,10 @@ def _check_possible(optimizer: Any) -> None:
             f"No step can be undone: {_name(weight)} is overwritten by its gradient, as in float8 "
             "training, so its earlier value is lost."
         )
-    if optimizer.use_ema and optimizer.ema_momentum and optimizer._iterations.numpy() > 1:
+    if optimizer.use_ema and optimizer.ema_momentum and optimizer._updates() > 1:
         averages = optimizer._model_variables_moving_average
         same = all(np.array_equal(w, a) for w, a in zip(weights, averages, strict=True))
-        if same and int(optimizer.iterations) > 1:
+        if same:
             raise IrreversibleError(
                 "This step cannot be undone: its weights were overwritten with their moving "
                 "average (EMA), as `fit` does when it ends. Go back earlier, in a callback."

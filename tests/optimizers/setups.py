@@ -22,12 +22,12 @@ FAMILY = {
 REVERSIBLE = [name for name in FAMILY if name != "amsgrad"]
 
 
-def ours(name, **changes):
+def ours(name, /, **changes):
     kind, settings = FAMILY[name]
     return getattr(kr.optimizers, kind)(**{**settings, **changes})
 
 
-def stock(name, **changes):
+def stock(name, /, **changes):
     kind, settings = FAMILY[name]
     return getattr(keras.optimizers, kind)(**{**settings, **changes})
 

@@ -94,6 +94,16 @@ def test_a_history_respects_sparse_gradients_and_exclusions():
     )
 
 
+def test_large_variables_in_a_graph_give_keras_numbers():
+    runs = [Descent(o, [(512, 512), (512, 512)]) for o in (ours("adamw"), stock("adamw"))]
+    for run in runs:
+        run.optimizer.build(run.variables)
+        apply = tf.function(run.optimizer.apply, autograph=False)
+        for step in range(3):
+            apply(run.gradients(step))
+    assert_close(*(run.state() for run in runs))
+
+
 def test_weight_decay_can_be_switched_on_later():
     runs = [Descent(o).train(2) for o in (ours("momentum", history=10), stock("momentum"))]
     for run in runs:

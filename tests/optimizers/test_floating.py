@@ -59,6 +59,8 @@ def test_it_refuses_before_it_is_inaccurate_and_points_to_history(name, decay):
             undo_closely(run)
     assert 10 < len(run.states) < 37
     assert_refused(run, "history=N")
+    undo_closely(run.train(1))
+    assert_refused(run, "history=N")
 
 
 def test_an_implicit_step_with_two_solutions_is_not_undone_to_the_wrong_one():

@@ -113,7 +113,7 @@ def test_an_exported_model_loads_with_tensorflow_alone(tmp_path):
     model.export(tmp_path / "exported", verbose=False)
     script = (
         "import sys; sys.modules['keras_revopt'] = None; import tensorflow as tf;"
-        "print(*tf.saved_model.load(sys.argv[1]).serve(tf.ones([1, 4])).numpy()[0])"
+        "model = tf.saved_model.load(sys.argv[1]); print(*model.serve(tf.ones([1, 4])).numpy()[0])"
     )
     printed = printed_by(script, tmp_path / "exported")
     np.testing.assert_allclose(np.array(printed.split(), float), model(x)[0], rtol=1e-5)
