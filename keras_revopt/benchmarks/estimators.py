@@ -33,6 +33,7 @@ def _svm_error(p: Parameters) -> float:
 
 def _boosting_error(p: Parameters) -> float:
     x, x_val, y, y_val = _split("diabetes", 250)
+    p = {name.removesuffix("_function"): value for name, value in p.items()}
     model = sklearn("ensemble").GradientBoostingRegressor(n_estimators=50, random_state=0, **p)
     return 1 - model.fit(x, y).score(x_val, y_val)
 
@@ -58,7 +59,7 @@ PROBLEMS = [
             between("min_samples_leaf", 1, 64, log=True),
             between("subsample", 0.2, 1.0),
             between("max_features", 0.1, 1.0),
-            one_of("loss", ["squared_error", "huber"]),
+            one_of("loss_function", ["squared_error", "huber"]),
         ],
         _boosting_error,
         trials=27,
