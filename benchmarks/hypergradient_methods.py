@@ -7,6 +7,7 @@ import ctypes
 import json
 import re
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import numpy as np
 import workloads
 
 
-def ours(data, steps, optimizer, model="dense", **options):
+def ours(data, steps, optimizer, model="dense", through=None, **options):
     import tensorflow as tf
 
     import keras_revopt as kr
@@ -24,12 +25,29 @@ def ours(data, steps, optimizer, model="dense", **options):
     rates = tf.fill([steps], float(model.optimizer.learning_rate))
     trainer = kr.UnrolledTrainer(model, steps, batch, shuffle=False, **options)
 
-    def run():
-        result = trainer.hypergradients(training, validation, {"learning_rate": rates})
+    values = {"learning_rate": rates}
+
+    def run(training=training):
+        result = trainer.hypergradients(training, validation, values)
         gradient = result.gradients["learning_rate"].numpy()
         per_weight = result.bytes_kept / model.count_params()
         return {"gradient": gradient.tolist(), "strategy": result.strategy, "kept": per_weight}
 
+    if through == "a Dataset":
+        return lambda: run(tf.data.Dataset.from_tensor_slices(training).batch(batch))
+    if through == "descend":
+        return lambda: {
+            "loss": kr.descend(trainer, training, validation, values, 1, verbose=0).loss
+        }
+    if through == "a tf.function":
+        function = tf.function(lambda *data: trainer.hypergradients(*data).gradients)
+        return lambda: {"size": len(function(training, validation, values)["learning_rate"])}
+    if through == "a SavedModel":
+        with tempfile.TemporaryDirectory() as folder:
+            trainer.export(folder, training, validation, values)
+            loaded = tf.saved_model.load(folder)
+        inputs = dict(zip(["x", "y", "x_val", "y_val"], training + validation, strict=True))
+        return lambda: {"size": len(loaded.signatures["hypergradients"](**inputs, **values))}
     return run
 
 
@@ -91,7 +109,9 @@ def jax(data, steps, optimizer, loop="scan", snapshots=None, dtype="float32"):
     def validated(rates, start, training, validation):
         def step(state, now):
             first = now[0] * workloads.BATCH % len(training[0])
-            batch = [jax.lax.dynamic_slice_in_dim(part, first, workloads.BATCH) for part in training]
+            batch = [
+                jax.lax.dynamic_slice_in_dim(part, first, workloads.BATCH) for part in training
+            ]
             gradients = jax.grad(loss)([weight for weight, _ in state], *batch)
             pairs = zip(state, gradients, strict=True)
             return [update(*own, g, now[1], (now[0] + 1).astype(dtype)) for own, g in pairs], None

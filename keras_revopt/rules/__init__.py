@@ -1,6 +1,6 @@
 """Each update rule, once, as a list of moves."""
 
-from keras_revopt.rules.family import adam, rmsprop, rule_of, sgd
+from keras_revopt.rules.family import adam, check_backend, rmsprop, rule_of, sgd
 from keras_revopt.rules.moves import (
     GRADIENT,
     STEP,
@@ -14,6 +14,8 @@ from keras_revopt.rules.moves import (
     Slot,
     Values,
 )
+
+check_backend()
 
 __all__ = [
     "GRADIENT",

@@ -8,6 +8,14 @@ import tensorflow as tf
 from keras_revopt.rules.moves import Add, Move, Overwrite, Rule, Scale, Slot
 
 
+def check_backend() -> None:
+    if keras.config.backend() != "tensorflow":
+        raise ImportError(
+            "keras-revopt's optimizers and trainer need Keras's TensorFlow backend. Received: "
+            f"{keras.config.backend()!r}. Set KERAS_BACKEND=tensorflow before importing keras."
+        )
+
+
 def sgd(momentum: bool, nesterov: bool = False) -> Rule:
     """`velocity = momentum * velocity - learning_rate * gradient; weight += velocity`."""
 

@@ -97,7 +97,7 @@ def subclassed():
 @pytest.mark.parametrize(
     ("build", "mode", "strategy"),
     [
-        (convolutions, Mode.STEP, "reversible"),
+        (convolutions, Mode.STEP, "auto"),
         (uncompilable, Mode.PLAIN, "auto"),
         (recurrent, Mode.LOOP, "reversible"),
         (attention, Mode.LOOP, "reversible"),

@@ -1,7 +1,9 @@
 """The trainer as users meet it: tapes, errors, compiling and export."""
 
+import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import keras_revopt as kr
-from keras_revopt.unroll import program
+from keras_revopt.unroll import program, vetting
 from keras_revopt.unroll.batches import Layout, Rows
 from tests.unroll.references import distance, flat, regression, small_net
 
@@ -57,15 +59,40 @@ def test_new_values_weights_and_data_trace_nothing(trainer, monkeypatch):
     trainer.train(*DATA, {"learning_rate": 0.02}, initial_weights=other.state.weights)
 
 
+def lowered(trainer):
+    """The HLO of both passes, from shapes alone."""
+    (runner,) = trainer._unrolling._runners.values()
+    engine = runner.exact or runner.stored(runner.in_floats.chunk)
+    for chunk in (engine.advance, engine.retreat):
+        ((function, concrete),) = chunk._traces.values()
+        yield function.experimental_get_compiler_ir(*program.specs_of(concrete.inputs))()
+
+
+def test_the_compiled_loops_have_static_shapes_and_no_host_calls(trainer):
+    fresh = kr.UnrolledTrainer(trainer.model, 12, 8, strategy="reversible")
+    fresh.hypergradients(DATA, VALIDATION, {"learning_rate": 0.05})
+    for text in lowered(fresh):
+        assert " while(" in text
+        assert not re.search(
+            r"custom-call\(|infeed\(|outfeed\(| send\(| recv\(|\[[\d,]*(<=|\?)", text
+        )
+
+
+def test_auto_keeps_float64_off_a_tpu(monkeypatch):
+    survey = vetting.survey
+    monkeypatch.setattr(vetting, "survey", lambda *given: replace(survey(*given), device="TPU"))
+    trainer = kr.UnrolledTrainer(small_net(), 200, 8, memory_budget=6000)
+    assert trainer.hypergradients(DATA, VALIDATION, {"momentum": 0.9}).strategy == "checkpointed"
+    assert not any("f64[" in text for text in lowered(trainer))
+
+
 def test_xla_compiles_no_data_into_a_recurrent_program():
     # Lowering from shapes alone fails if TensorFlow wants any input as a constant.
     model = keras.Sequential([keras.Input((4, 1)), keras.layers.SimpleRNN(2)])
     model.compile("sgd", "mse")
     trainer, data = kr.UnrolledTrainer(model, 2, 8), (DATA[0][..., None], DATA[1])
     trainer.hypergradients(data, data, {"learning_rate": 0.1})
-    (runner,) = trainer._unrolling._runners.values()
-    ((function, concrete),) = runner.stored(2).retreat._traces.values()
-    assert function.experimental_get_compiler_ir(*program.specs_of(concrete.inputs))()
+    assert all(text.count(" while(") > 2 for text in lowered(trainer))
 
 
 def test_a_seed_fixes_the_run(trainer):
@@ -139,7 +166,11 @@ def compiled(model, optimizer="sgd"):
     ("build", "options", "message"),
     [
         (lambda: compiled(keras.Sequential([keras.layers.Dense(2)])), {}, "must be built"),
-        (lambda: keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]), {}, "must be compiled"),
+        (
+            lambda: keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]),
+            {},
+            "must be compiled",
+        ),
         (lambda: compiled(OwnStep([keras.Input((4,)), keras.layers.Dense(2)])), {}, "train_step"),
         (lambda: small_net("adagrad"), {}, "Received: Adagrad"),
         (small_net, {"steps": 0}, "`steps` must be a positive integer"),
