@@ -64,7 +64,7 @@ def speed(args):
 def scale(args):
     rows = []
     sizes = [(None, count, 4) for count in (1000, 2500, 5000, 10_000, 20_000)]
-    for method, count, repeats in sizes + [("optuna", 1000, 2), ("optuna", 2500, 1)] * args.peers:
+    for method, count, repeats in sizes + [("optuna", 1000, 2)] * args.peers:
         seconds, memory = timing.in_fresh_process(timing.suggestion_seconds, method, count, repeats)
         later = f"{np.median(seconds[1:]):.2f} s" if repeats > 1 else ""
         rows.append([method or OURS, count, f"{seconds[0]:.2f} s", later, f"{memory:.0f} MB"])

@@ -87,7 +87,7 @@ def arm_effects(
         ArmEffect(
             parameters,
             is_control=arm == base,
-            count=int(measured.count[arm]),
+            count=int(measured.trials[arm]),
             observed=(float(measured.mean[arm]), float(measured.error[arm])),
             shrunk=(float(means[arm]), float(deviations[arm])),
             effect=float(effects[arm]),

@@ -21,7 +21,7 @@ SPREADS = np.geomspace(1e-3, 30, 96)  # in units of the arms' observed scatter
 class Measured(NamedTuple):
     """Each arm's pooled results, `[k]` each; the mean and the error are NaN without any."""
 
-    count: np.ndarray
+    trials: np.ndarray
     mean: np.ndarray
     error: np.ndarray
 
@@ -78,7 +78,7 @@ class Arms:
     def belief(self, metric: str) -> "Belief | None":
         """The posterior of the arms' true means; None before any result."""
         measured = self.measured(metric)
-        return Belief(measured.mean, measured.error) if measured.count.any() else None
+        return Belief(measured.mean, measured.error) if measured.trials.any() else None
 
     def weights(self, rng: np.random.Generator) -> np.ndarray:
         """`[k]`: the chance that each arm is the best one that meets the constraints.

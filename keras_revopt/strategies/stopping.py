@@ -53,7 +53,7 @@ def final_values(history: History, metric: str) -> np.ndarray:
     if objective is None or not len(rows):
         return values
     values = values.copy()
-    ends = Forecaster(history, objective).forecast([history.trials[row] for row in rows])
+    ends = Forecaster(history, objective).forecast([history.trials[row] for row in rows.tolist()])
     known = np.isfinite(ends).all(1)
     values[rows[known]] = -objective.sign * ends[known, 0]
     return values
@@ -66,7 +66,7 @@ class Forecaster:
         self._objective = objective
         finals = -objective.sign * history.values(objective.name)
         rows = np.flatnonzero(history.completed & np.isfinite(finals) & _at_target(history))
-        curves = {row: self._curve(history.trials[row]) for row in rows[-MOST_CURVES:]}
+        curves = {row: self._curve(history.trials[row]) for row in rows[-MOST_CURVES:].tolist()}
         curves = {row: curve for row, curve in curves.items() if len(curve[0]) >= LEAST_REPORTS}
         self._curves, self._finals = list(curves.values()), finals[list(curves)]
 
@@ -75,7 +75,8 @@ class Forecaster:
 
         Both are NaN while no completed curve goes beyond the trial's.
         """
-        ends, by_step = np.full((len(trials), 2), np.nan), defaultdict(dict)  # type: ignore[var-annotated]
+        ends = np.full((len(trials), 2), np.nan)
+        by_step: dict[float, dict[int, tuple]] = defaultdict(dict)
         for position, trial in enumerate(trials):
             steps, bests = self._curve(trial)
             if len(steps) >= LEAST_REPORTS:

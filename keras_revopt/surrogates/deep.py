@@ -161,7 +161,9 @@ class _ProcessLayer(NamedTuple):
 def _network(extractor: Callable[[int], keras.Model], columns: int) -> keras.Model:
     """One model for all fits, so that its graphs are traced once."""
     network = extractor(columns)
-    shapes = [getattr(network, name, None) or () for name in ("input_shape", "output_shape")]
+    shapes: list[Any] = [
+        getattr(network, name, None) or () for name in ("input_shape", "output_shape")
+    ]
     if tuple(shapes[0]) != (None, columns) or len(shapes[1]) != 2 or shapes[1][0] is not None:
         raise ValueError(
             f"The extractor must return a Keras model from [n, {columns}] to [n, features], which "

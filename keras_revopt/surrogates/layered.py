@@ -131,10 +131,13 @@ def fit_layered(
         return means.mean(0), variances.mean(0) + means.var(0)
 
     size = backend.size(count)
-    *drawn, features = posterior
+    weights, settings, variance, mean, features = posterior
     posterior = LayeredPosterior(
         layer,
-        *drawn,
+        weights,
+        settings,
+        variance,
+        mean,
         widened(features, size, 1),
         widened(found.whitener, size, 1, 2),
         widened(found.whitened, size, 1),
