@@ -23,14 +23,13 @@ descent = kr.descend(
     validation,
     start,
     steps=6 if quick else 20,
-    optimizer=keras.optimizers.Adam(0.3),
+    # Not Adam, which would move an example that hardly matters as far as one that does harm.
+    optimizer=keras.optimizers.SGD(2.0 * half),
     coordinates={"sample_weight": "logit"},
 )
 weights = descent.hyperparameters["sample_weight"]
 suspects = np.argsort(weights)[: wrong.sum()]
-print(
-    f"Of the {len(suspects)} examples of lowest weight, {wrong[suspects].mean():.1%} are mislabelled"
-)
+print(f"Of the {len(suspects)} lowest weights, {wrong[suspects].mean():.1%} have wrong labels")
 for name, state in [("equal", trainer.train(*training, start)), ("learned", descent.state)]:
     print(f"With {name} weights: test accuracy {mnist.accuracy(trainer, state, *test):.1%}")
 

@@ -17,7 +17,7 @@ def test_every_public_name_loads():
 def test_another_keras_backend_is_refused(monkeypatch):
     rules = kr.rules
     monkeypatch.setattr(keras.config, "backend", lambda: "jax")
-    with pytest.raises(ImportError, match="'jax'. Set KERAS_BACKEND=tensorflow"):
+    with pytest.raises(ImportError, match=r"'jax'\. Set KERAS_BACKEND=tensorflow"):
         importlib.reload(rules)
 
 

@@ -30,7 +30,8 @@ class Options:
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError(
-                f"Give either `steps` or `epochs`. Received: steps={self.steps}, epochs={self.epochs}"
+                "Give either `steps` or `epochs`. "
+                f"Received: steps={self.steps}, epochs={self.epochs}"
             )
         for name in ("steps", "epochs", "batch_size", "memory_budget"):
             value = getattr(self, name)

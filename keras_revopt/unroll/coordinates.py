@@ -1,4 +1,4 @@
-"""The coordinates in which an outer descent moves, so that rates stay positive and decays below 1."""
+"""The coordinates of an outer descent, in which rates stay positive and decays below 1."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -126,6 +126,6 @@ _RESIZES = ("ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor", "ScaleAn
 REPLACED: dict[str, Callable[..., Any]] = {
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,
     "SparseSoftmaxCrossEntropyWithLogits": _cross_entropy,
-    **dict.fromkeys(_POOLS, _max_pool),
-    **dict.fromkeys(_RESIZES, _resize),
 }
+REPLACED.update(dict.fromkeys(_POOLS, _max_pool))
+REPLACED.update(dict.fromkeys(_RESIZES, _resize))

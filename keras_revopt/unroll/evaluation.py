@@ -104,7 +104,7 @@ class Evaluator:
         network, size = self._network, self._batch_size
 
         def one_batch(sources: Sources, others: list[Tensor], batch: list[Tensor]) -> Nest:
-            own = Sources(*sources[:2], {index: batch[index] for index in sources.data})
+            own = sources._replace(data={index: batch[index] for index in sources.data})
             others = [own.statistics.get(index, other) for index, other in enumerate(others)]
             loss = network.validation_loss(own.weights, others, layout.pack(batch), metric)
             count = tf.cast(tf.shape(batch[0])[0], loss.dtype)
@@ -124,7 +124,8 @@ class Evaluator:
                         index: tf.tensor_scatter_nd_add(total, rows, own.data[index])
                         for index, total in slopes.data.items()
                     }
-                    slopes = Sources(*tf.nest.map_structure(tf.add, slopes[:2], own[:2]), data)
+                    weights, statistics = tf.nest.map_structure(tf.add, slopes[:2], own[:2])
+                    slopes = Sources(weights, statistics, data)
                 return first + size, total + loss, slopes
 
             start = (0, tf.zeros([], network.dtype), zeros_like(sources) if differentiate else ())

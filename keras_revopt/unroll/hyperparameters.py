@@ -14,7 +14,7 @@ from keras_revopt.unroll.program import Nest, Tensor
 from keras_revopt.unroll.update import CLIPS, Update, hyperparameter_names, optimizer_of
 
 FRACTIONS = ("momentum", "beta_1", "beta_2", "rho", "ema_momentum")
-_RULES = {
+_RULES: dict[str, tuple[str, Any]] = {
     **dict.fromkeys(FRACTIONS, ("from 0 to 1", lambda values: (values >= 0) & (values <= 1))),
     **dict.fromkeys(
         ["beta_1", "beta_2"], ("in [0, 1)", lambda values: (values >= 0) & (values < 1))
@@ -116,8 +116,8 @@ def _table(name: str, value: Any, network: Network, steps: int) -> Tensor:
         if len(shape) > 2 or rows not in (1, steps) or columns not in (1, count):
             hint = f" For one value per variable, use [1, {count}]." if shape == [count] else ""
             raise ValueError(
-                f"Hyperparameter {name!r} must be a scalar, have shape [steps] = [{steps}], or have "
-                f"rank 2 and broadcast to [steps, trainable variables] = [{steps}, {count}]. "
+                f"Hyperparameter {name!r} must be a scalar, have shape [steps] = [{steps}], or "
+                f"have rank 2 and broadcast to [steps, trainable variables] = [{steps}, {count}]. "
                 f"Received: shape {shape}.{hint}"
             )
         return tf.reshape(tensor, [rows, columns])
@@ -128,7 +128,10 @@ def _check_values(name: str, tensor: Tensor, of_optimizer: bool) -> None:
     if values is None:
         return
     values = np.asarray(values)
-    rules = [("finite", np.isfinite), *([_RULES[name]] if of_optimizer and name in _RULES else [])]
+    rules: list[tuple[str, Any]] = [
+        ("finite", np.isfinite),
+        *([_RULES[name]] if of_optimizer and name in _RULES else []),
+    ]
     for rule, holds in rules:
         if not holds(values).all():
             raise ValueError(

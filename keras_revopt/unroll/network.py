@@ -46,15 +46,18 @@ class Network:
         return tf.reshape(tf.concat(rows, 1), [-1])
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        pieces = zip(tf.split(tf.reshape(flat, [1, -1]), self.sizes, 1), self.trainable, strict=True)
+        pieces = zip(
+            tf.split(tf.reshape(flat, [1, -1]), self.sizes, 1), self.trainable, strict=True
+        )
         return [tf.cast(tf.reshape(piece, v.shape), v.dtype) for piece, v in pieces]
 
     def spread(self, values: Tensor) -> Tensor:
-        """`[1]` as a scalar, or `[variables]` with each value repeated over its variable."""
+        """`[1]` as a scalar, or `[variables]` with each repeated over its variable."""
         if values.shape[0] == 1:
             return tf.reshape(values, [])
         pieces = zip(tf.unstack(values), self.sizes, strict=True)
-        return tf.reshape(tf.concat([tf.fill([1, size], value) for value, size in pieces], 1), [-1])
+        rows = [tf.fill([1, size], value) for value, size in pieces]
+        return tf.reshape(tf.concat(rows, 1), [-1])
 
     def training_loss(
         self, weights: list[Tensor], others: list[Tensor], batch: Nest, named: Mapping[str, Nest]

@@ -11,7 +11,8 @@ from keras_revopt.unroll.plan import Plan
 from keras_revopt.unroll.program import Nest, Stack, Tensor, bytes_of, loop, specs_of, zeros_like
 from keras_revopt.unroll.step import Adjoint, Constants, Step, floats
 
-_COMPILING_MATTERS = 32 * 2**20  # bytes of state, past which the memory of a spare step matters more
+# Past this many bytes of state, the memory of a spare step matters more than compiling.
+_COMPILING_MATTERS = 32 * 2**20
 
 
 class Engine(Protocol):
@@ -28,8 +29,12 @@ class Engine(Protocol):
     step: Step
     advance: Any
     retreat: Any
-    pack: Any
-    unpack: Any
+
+    @property
+    def pack(self) -> Callable[..., Nest]: ...
+
+    @property
+    def unpack(self) -> Callable[..., Nest]: ...
 
     def start(self, weights: Tensor, constants: Constants, context: Any) -> Any:
         """The state before the first step."""
@@ -126,7 +131,7 @@ class Passes:
 
             return index + 1, *tf.cond(actions[index][2] > 0, reverse, snapshot)
 
-        values = [
+        values: list = [
             self._turn + 1,
             *self._reverse(
                 kept, seeded(self.engine.step, self.job, weights, moving), actions[self._turn]

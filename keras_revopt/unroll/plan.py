@@ -11,7 +11,7 @@ STRATEGIES = ("auto", "reversible", "checkpointed", "stored")
 MOST_REPLAYS = 32
 _DEFAULT_BYTES, _DEFAULT_STATES = 128 * 2**20, 16
 _CHUNK_BYTES, _CHUNK_STEPS = 16 * 2**20, 256
-# Costs in plain training steps: of going back through a step, of fixed point, of a call from Python.
+# Costs in training steps: of going back through one, of fixed point, and of a call from Python.
 _BACKWARD, _FIXED_POINT, _CALL = 3.0, 1.05, 0.5
 
 
@@ -74,9 +74,9 @@ class Planner:
         least = min(leaf.needs + self._fewest_slots(leaf) * self._snapshot(leaf) for leaf in leaves)
         if budget is not None and budget < least:
             raise ValueError(
-                f"No {'' if strategy == 'auto' else strategy + ' '}plan for {self.steps:,} steps of "
-                f"this model fits in `memory_budget`. Received: memory_budget={budget}. The least "
-                f"that would do is {least} bytes."
+                f"No plan for {self.steps:,} steps of this model fits in `memory_budget`. "
+                f"Received: memory_budget={budget}, strategy={strategy!r}. The least that would "
+                f"do is {least} bytes."
             )
         room = max(self._default_budget(strategy), least) if budget is None else budget
         plans = filter(None, (self._filled(leaf, room) for leaf in leaves))

@@ -69,7 +69,7 @@ class Run:
 
         @tf.custom_gradient
         def train(*flat: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor]]]:
-            self._job = Job(*detached(job[:2]), job.window, detached(job.watched))
+            self._job = Job(detached(job.weights), detached(job.constants), job.window, job.watched)
             outcome = self._forward()
             outcomes.append(outcome)
             results = (outcome.weights, floats(outcome.moving))
@@ -94,6 +94,7 @@ class Run:
 
     def _forward(self) -> Outcome:
         runner = self._runner
+        outcome: Any
         self._passes, suits = self._planned()
         self._exact = self._passes.plan.chunk is None
         if not self._exact:

@@ -23,7 +23,8 @@ def check_second_derivatives(
     network: Network, loss: Callable, weights: Tensor, given: Any, watched: Collection[int]
 ) -> None:
     """Raises a `ValueError` that names the layer, if one fails."""
-    rng, layout, probes = np.random.default_rng(0), specs_of((weights, given)), []
+    rng, layout = np.random.default_rng(0), specs_of((weights, given))
+    probes: list[_Probe] = []
 
     def graph(*flat: Tensor) -> Tensor:
         weights, given = tf.nest.pack_sequence_as(layout, flat)
@@ -32,6 +33,7 @@ def check_second_derivatives(
         varying = {tensor.ref() for tensor in tf.nest.flatten((weights, given.named, data))}
         feeding = vetting.ancestors([value])
         derivatives.mend()
+        suspects = []
         for operation in tf.compat.v1.get_default_graph().get_operations():
             inputs = [tensor for tensor in operation.inputs if tensor.ref() in varying]
             if operation in feeding and inputs:
@@ -40,10 +42,10 @@ def check_second_derivatives(
                 ]
                 varying.update(tensor.ref() for tensor in outputs)
                 if outputs and vetting.is_unknown(operation):
-                    probes.append((operation, inputs))
+                    suspects.append((operation, inputs))
         # Every first derivative comes before any second, which looks through custom gradients.
         with vetting.naming_the_layer(network):
-            probes[:] = [_Probe(*probe) for probe in probes]
+            probes[:] = [_Probe(*suspect) for suspect in suspects]
             for probe in probes:
                 probe.differentiate()
         return value

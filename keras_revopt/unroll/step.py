@@ -110,7 +110,9 @@ class Step:
         self.survey = vetting.survey(network, concrete, (weights, example))
         if self.survey.unknown:
             check_second_derivatives(network, self.loss, weights, example, self.watched)
-        compiles = functools.partial(vetting.compiles, self.gradient.function(weights, example), concrete)
+        compiles = functools.partial(
+            vetting.compiles, self.gradient.function(weights, example), concrete
+        )
         self.mode = self.survey.mode(jit_compile, devices, compiles)
         if self.mode is vetting.Mode.PLAIN:
             self.gradient = Program(self._gradient)

@@ -161,22 +161,16 @@ class UnrolledTrainer:
             given = tf.nest.map_structure(tf.identity, given)
             tape.watch(given)
             state, run = unrolling.train(*_merged(data, given, None), seed)
-            losses = {
-                name: unrolling.evaluate(state, validation, metric)
-                for name, metric in {None: None, **metrics}.items()
-            }
-        gradients = {
-            name: tape.gradient(loss, given, unconnected_gradients="zero")
-            for name, loss in losses.items()
-        }
-        kept = int(run.bytes_kept) if tf.executing_eagerly() else run.bytes_kept
-        results = {
-            name: Hypergradients(loss, gradients[name], run.strategy, kept, state)
-            for name, loss in losses.items()
-        }
-        result = results.pop(None)
-        result.metrics.update(results)  # type: ignore[arg-type]
-        return result
+            losses = [unrolling.evaluate(state, validation, m) for m in (None, *metrics.values())]
+
+        def result(loss: Tensor) -> Hypergradients:
+            gradients = tape.gradient(loss, given, unconnected_gradients="zero")
+            kept = int(run.bytes_kept) if tf.executing_eagerly() else run.bytes_kept
+            return Hypergradients(loss, gradients, run.strategy, kept, state)
+
+        first, *others = map(result, losses)
+        first.metrics.update(zip(metrics, others, strict=True))
+        return first
 
     def export(
         self,

@@ -96,7 +96,7 @@ class Unrolling:
         else:
             assert isinstance(batches, Rows)
             whole = batches.window(run.detached(source), seed)
-            watched, window = _watched(source), lambda _: whole
+            watched, window = _watched(source), lambda first: whole
         first = window(tf.constant(0))
         key = repr((specs_of((tables, named, first)), list(watched), batches.layout.key, steps))
         runner = self._runners.get(key)

@@ -21,18 +21,21 @@ _CALLS = {*LOOPS, "If", "StatelessIf", "Case", "StatelessCase", "PartitionedCall
 _CALLS.add("StatefulPartitionedCall")
 # Operations that compile, and whose first and second derivatives are right or not needed.
 _SOUND = set(
-    """Abs Add AddN AddV2 All Any ArgMax ArgMin Assert AvgPool BatchMatMulV2 BatchMatMulV3
-    BatchToSpaceND BiasAdd BroadcastTo Cast ConcatV2 Const Conv2D Conv2DBackpropInput Cos
-    DepthwiseConv2dNative DivNoNan Einsum Elu EmptyTensorList EnsureShape Equal Erf Erfc Exp
-    ExpandDims Expm1 Fill Floor FloorDiv FloorMod GatherV2 Greater GreaterEqual Identity LeakyRelu
-    Less LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul Max Maximum Mean Min
-    Minimum Mul Neg NoOp NotEqual OneHot OnesLike Pack Pad PadV2 Placeholder Pow Prod Range Rank
-    RealDiv Reciprocal Relu Relu6 Reshape ReverseV2 Rsqrt Select SelectV2 Shape Sigmoid Sign Sin Size
-    Slice Softmax Softplus SpaceToBatchND Split SplitV Sqrt Square SquaredDifference Squeeze
-    StatelessRandomGetKeyCounter StatelessRandomNormalV2 StatelessRandomUniformIntV2
-    StatelessRandomUniformFullIntV2 BitwiseAnd Bitcast StatelessRandomUniformV2 StridedSlice Sub Sum Tanh TensorListFromTensor TensorListGetItem
-    TensorListLength TensorListPushBack TensorListReserve TensorListSetItem TensorListStack Tile
-    Transpose Unpack ZerosLike""".split()  # noqa: SIM905
+    """
+    Abs Add AddN AddV2 All Any ArgMax ArgMin Assert AvgPool BatchMatMulV2 BatchMatMulV3
+    BatchToSpaceND BiasAdd Bitcast BitwiseAnd BroadcastTo Cast ConcatV2 Const Conv2D
+    Conv2DBackpropInput Cos DepthwiseConv2dNative DivNoNan Einsum Elu EmptyTensorList EnsureShape
+    Equal Erf Erfc Exp ExpandDims Expm1 Fill Floor FloorDiv FloorMod GatherV2 Greater GreaterEqual
+    Identity LeakyRelu Less LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul
+    Max Maximum Mean Min Minimum Mul Neg NoOp NotEqual OneHot OnesLike Pack Pad PadV2 Placeholder
+    Pow Prod Range Rank RealDiv Reciprocal Relu Relu6 Reshape ReverseV2 Rsqrt Select SelectV2 Shape
+    Sigmoid Sign Sin Size Slice Softmax Softplus SpaceToBatchND Split SplitV Sqrt Square
+    SquaredDifference Squeeze StatelessRandomGetKeyCounter StatelessRandomNormalV2
+    StatelessRandomUniformFullIntV2 StatelessRandomUniformIntV2 StatelessRandomUniformV2
+    StridedSlice Sub Sum Tanh TensorListFromTensor TensorListGetItem TensorListLength
+    TensorListPushBack TensorListReserve TensorListSetItem TensorListStack Tile Transpose Unpack
+    ZerosLike
+    """.split()  # noqa: SIM905
 )
 _REPLAYABLE = {
     *_CALLS,
@@ -173,7 +176,7 @@ def check_closure(network: Network, concrete: Any) -> None:
     ):
         raise ValueError(
             "The model, `loss` and `penalty` may not close over a trainable variable or a watched "
-            f"tensor, since its gradient would be lost. Received: {trainable or 'a watched tensor'}. "
+            f"tensor, since its gradient would be lost. Received: {trainable or 'a tensor'}. "
             "Make it an argument of `loss` or `penalty` and pass it in `hyperparameters`, or "
             "make it non-trainable."
         )

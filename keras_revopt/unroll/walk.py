@@ -72,7 +72,7 @@ class Walk:
         notes["history"] = self.history
         partial = directory / f"{FILE}.partial"
         with partial.open("wb") as file:
-            points = {"next": self.next, "good": self.good, "best": self.best}
+            points: dict[str, Any] = {"next": self.next, "good": self.good, "best": self.best}
             np.savez(file, *self.optimizer, notes=json.dumps(notes), **points)
             file.flush()
             os.fsync(file.fileno())
