@@ -6,16 +6,14 @@ import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from optimizer_models import MODELS, OPTIMIZERS, VARIANTS, batches_of, build, data
+from optimizer_models import MODELS, OPTIMIZERS, STEPS, VARIANTS, batches_of, build, data, step_time
 
 import keras_revopt as kr
 
-STEPS = 54
 
-
-def timed(function, *arguments, **keywords):
+def timed(function, *arguments):
     start = time.perf_counter()
-    function(*arguments, **keywords)
+    function(*arguments)
     return time.perf_counter() - start
 
 
@@ -30,7 +28,7 @@ def measure(size, name, variant):
     model = build(size, name, variant)
     model.fit(x[:batch], y[:batch], batch, verbose=0)
     cells = [f"{time.perf_counter() - start:.1f} s"]
-    step = timed(model.fit, x, y, batch, shuffle=False, verbose=0) / STEPS
+    step = step_time(model, x, y)
     cells.append(f"{peak_megabytes() - floor:.0f} MB")
     if variant == "stock":
         return [*cells, "", "", ""]

@@ -1,5 +1,7 @@
 """The models, optimizers and data that the benchmarks of the optimizers share."""
 
+import time
+
 import keras
 import numpy as np
 
@@ -14,6 +16,8 @@ MODELS = {
 }
 OPTIMIZERS = {"SGD": {"learning_rate": 0.01, "momentum": 0.9}, "Adam": {}}
 VARIANTS = ("stock", "default", "history")
+# At a decay of 0.9 a byte is pushed every 52.6 steps, so an epoch pays for its share of those.
+STEPS = 54
 
 
 def build(size, name, variant, history=1000, jit_compile=False):
@@ -40,6 +44,16 @@ def data(examples):
     x = random.standard_normal((examples, 784), np.float32)
     scores = x @ random.normal(size=(784, 10)) + 10 * random.normal(size=(examples, 10))
     return x, scores.argmax(1)
+
+
+def step_time(model, x, y, epochs=1):
+    """Seconds per step in the last epoch, leaving out its first step and so `fit`'s set-up."""
+    ends = []
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
+    )
+    model.fit(x, y, len(x) // STEPS, epochs, shuffle=False, verbose=0, callbacks=[clock])
+    return (ends[-1] - ends[-STEPS]) / (STEPS - 1)
 
 
 def batches_of(x, y, size):

@@ -7,38 +7,19 @@ within a turn, so that drift in the machine's speed cancels.
 import argparse
 import time
 
-import keras
 import numpy as np
-from optimizer_models import MODELS, OPTIMIZERS, VARIANTS, build, data
-
-# At a decay of 0.9 a byte is pushed every 52.6 steps, so each turn pays for its share of those.
-STEPS = 54
-
-
-class Clock(keras.callbacks.Callback):
-    """Times an epoch from the end of its first step, which leaves out `fit`'s own set-up."""
-
-    def on_train_batch_end(self, batch, logs=None):
-        self.end = time.perf_counter()
-        if batch == 0:
-            self.start = self.end
+from optimizer_models import MODELS, OPTIMIZERS, STEPS, VARIANTS, build, data, step_time
 
 
 def compare(size, name, seconds, jit_compile):
-    batch = MODELS[size][1]
-    x, y = data(batch * STEPS)
+    x, y = data(MODELS[size][1] * STEPS)
     models = [build(size, name, variant, jit_compile=jit_compile) for variant in VARIANTS]
 
-    def epoch(model, epochs=1):
-        clock = Clock()
-        model.fit(x, y, batch, epochs, shuffle=False, verbose=0, callbacks=[clock])
-        return (clock.end - clock.start) / (STEPS - 1)
-
-    for model in models:
-        epoch(model, 2)  # Compiles, and uses up the room that a new history starts with.
+    for model in models:  # Compiles, and uses up the room that a new history starts with.
+        step_time(model, x, y, epochs=2)
     times, end = [], time.perf_counter() + seconds
     while len(times) < 5 or time.perf_counter() < end:
-        times.append([epoch(model) for model in models])
+        times.append([step_time(model, x, y) for model in models])
     times = np.array(times)
     _, default, history = np.median(times / times[:, :1], axis=0)
     print(

@@ -56,6 +56,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         ...         self.friction = friction
     """
 
+    built: bool
+
     def __init__(self, *args: Any, history: int | None = None, **kwargs: Any) -> None:
         whole = isinstance(history, numbers.Integral) and not isinstance(history, bool)
         if history is not None and not (whole and history >= 1):
@@ -173,7 +175,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         }
         # Whatever `weight_decay` is now: a decay of zero costs nothing, and it may be set later.
         decays = {index: self._use_weight_decay(variable) for index, variable in members.items()}
-        plans = []
+        plans: list[tuple[list[Account], Ledger, Sheet, Any, Any]] = []
         for sheet in sheets_of(members, decays):
             decayed = decays[next(iter(sheet.shapes))]
             ledger = ledger_of(tuple(rule.slots), tuple(rule.moves), decayed, names)

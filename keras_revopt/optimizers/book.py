@@ -24,7 +24,7 @@ Book = Mapping[str, Any]
 class Head(NamedTuple):
     """Where a history stands. All fields are float64."""
 
-    count: Any  # type: ignore[assignment]
+    count: Any
     start: Any  # The count at which this history began.
     bypassed: Any  # The latest steps that did not fit the registers, and left them as they were.
     position: Any  # Of the stack.

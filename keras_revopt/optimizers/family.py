@@ -12,7 +12,9 @@ from keras_revopt import rules
 from keras_revopt.optimizers.base import RuleOptimizer
 
 # One object per rule, so that optimizers share their compiled programs.
-_sgd, _adam, _rmsprop = map(functools.cache, (rules.sgd, rules.adam, rules.rmsprop))
+_sgd = functools.cache(rules.sgd)
+_adam = functools.cache(rules.adam)
+_rmsprop = functools.cache(rules.rmsprop)
 
 Slots = Mapping[str, Sequence[Any]]
 

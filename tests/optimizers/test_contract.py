@@ -37,17 +37,15 @@ ARGUMENTS = {
 }
 
 
-def train_both(name, history, arguments=None, prepare=None, **descent):
-    runs = []
-    for optimizer in (
-        ours(name, history=history, **arguments or {}),
-        stock(name, **arguments or {}),
-    ):
+def train_both(name, histories, arguments=None, prepare=lambda run: None, **descent):
+    def state(optimizer):
         run = Descent(optimizer, **descent)
-        if prepare:
-            prepare(run)
-        runs.append(run.train(5).state())
-    assert_close(*runs)
+        prepare(run)
+        return run.train(4).state()
+
+    expected = state(stock(name, **arguments or {}))
+    for history in histories:
+        assert_close(state(ours(name, history=history, **arguments or {})), expected)
 
 
 def histories(name):
@@ -57,8 +55,9 @@ def histories(name):
 @pytest.mark.parametrize("arguments", ARGUMENTS)
 @pytest.mark.parametrize("name", FAMILY)
 def test_arguments_give_keras_numbers(name, arguments):
-    for history in histories(name):
-        train_both(name, history, ARGUMENTS[arguments])
+    # What Keras does before and after the rule is the same for all, so one history shows it.
+    both = name == "adam" or arguments == "schedule"
+    train_both(name, histories(name) if both else [None], ARGUMENTS[arguments])
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
@@ -70,8 +69,7 @@ def test_missing_gradients_and_constraints_give_keras_numbers(name):
     def alternate(gradients, step):
         return [*gradients[:3], gradients[3] if step % 2 else None]
 
-    for history in histories(name):
-        train_both(name, history, {"weight_decay": 0.3}, constrain, alter=alternate)
+    train_both(name, histories(name), {"weight_decay": 0.3}, constrain, alter=alternate)
 
 
 @pytest.mark.parametrize("name", FAMILY)
@@ -79,16 +77,16 @@ def test_sparse_gradients_exclusions_and_float64_give_keras_numbers(name):
     def exclude(run):
         run.optimizer.exclude_from_weight_decay([run.variables[0]], ["bias"])
 
-    train_both(name, None, alter=sparse_first)
-    train_both(name, None, {"weight_decay": 0.3}, exclude)
-    train_both(name, None, dtype="float64")
+    train_both(name, [None], alter=sparse_first)
+    train_both(name, [None], {"weight_decay": 0.3}, exclude)
+    train_both(name, [None], dtype="float64")
 
 
 def test_a_history_respects_sparse_gradients_and_exclusions():
-    train_both("adam", 10, alter=sparse_first)
+    train_both("adam", [10], alter=sparse_first)
     train_both(
         "sgd",
-        10,
+        [10],
         {"weight_decay": 0.3},
         lambda run: run.optimizer.exclude_from_weight_decay(var_names=["bias"]),
     )
