@@ -2,6 +2,8 @@
 
     python benchmarks/search.py held-out            # tables, after running what is missing
     python benchmarks/search.py tuning --fresh      # run our method anew, and keep nothing
+    python benchmarks/search.py held-out --workers 4
+    python benchmarks/search.py tuning --problems branin hartmann6 --float32
     tox -e peers -- python benchmarks/search.py held-out --peers ax optuna
 
 Runs are kept in benchmarks/results/; delete a file to repeat its runs.
@@ -14,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from search_peers import PEERS
 
+import keras_revopt as kr
 from keras_revopt import benchmarks
 from keras_revopt.benchmarks.comparison import curves, group, markdown
 
@@ -29,7 +32,6 @@ SETS = {
         "conditional6",
         "boosting-diabetes",
     ],
-    "features": ["constrained-hartmann6", "branin-currin", "dtlz2", "hidden-hartmann6"],
 }
 
 
@@ -85,27 +87,31 @@ def main():
     parser.add_argument("--peers", nargs="+", choices=PEERS, help="run these peers, and stop")
     parser.add_argument("--fresh", action="store_true", help="neither read nor save our runs")
     parser.add_argument("--workers", type=int, help="also search in batches of this size")
+    parser.add_argument("--float32", action="store_true", help="also search as a TPU would")
     args = parser.parse_args()
 
     names = args.problems or SETS[args.set]
-    stem = "features" if args.set == "features" else "search"
-    peers_file = RESULTS / f"{stem}-peers.jsonl"
+    peers_file = RESULTS / "search-peers.jsonl"
     if args.peers:
         peers = {name: PEERS[name] for name in args.peers}
         benchmarks.run(names, peers, args.seeds, peers_file, timed=False)
         return
-    our_file = None if args.fresh else RESULTS / f"{stem}.jsonl"
+    our_file = None if args.fresh else RESULTS / "search-ours.jsonl"
     ours = benchmarks.run(names, {OURS: None}, args.seeds, our_file, timed=False)
     runs = ours + [
         run for run in benchmarks.load(peers_file) if run.problem in names and run.seed < args.seeds
     ]
     print(benchmarks.table(runs), progress_table(runs), sep="\n\n")
     if args.workers:
-        # 40% of one worker's rounds.
+        # Half of one worker's rounds.
         problems = [benchmarks.PROBLEMS[name] for name in names]
-        problems = [replace(p, trials=-(-2 * p.trials // 5) * args.workers) for p in problems]
+        problems = [replace(p, trials=-(-p.trials // 2) * args.workers) for p in problems]
         batches = benchmarks.run(problems, {OURS: None}, args.seeds, our_file, args.workers, False)
         print("", workers_table(ours, batches), sep="\n")
+    if args.float32:
+        single = {"float32": kr.strategies.Bayesian(jit_compile=True, dtype="float32")}
+        rounded = benchmarks.run(names, single, args.seeds, our_file, timed=False)
+        print("", benchmarks.table(ours + rounded), sep="\n")
 
 
 if __name__ == "__main__":

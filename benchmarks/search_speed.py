@@ -6,6 +6,7 @@
     python benchmarks/search_speed.py gradients
 
 Each search has a fresh process, so tracing and other first-call costs count. Imports do not.
+The last two tables are in CPU time, with the peer on one thread.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from dataclasses import replace
 
 import numpy as np
 from search_peers import PEERS, Optuna
+from threadpoolctl import threadpool_limits
 
 import keras_revopt as kr
 from keras_revopt import benchmarks
@@ -36,9 +38,9 @@ IMPORTS = {
     "keras-tuner": ["keras_tuner"],
 }
 SLOW = {"ax", "keras-tuner"}
-# A problem, the lengths at which its search is timed, and the longest that slow peers run.
-SEARCHES = [("branin", [30], 30), ("hartmann6", [60, 100], 60), ("ackley20", [100], 0)]
-LENGTHS = 10, 30, 300
+# A problem, the lengths at which its search is timed, and how long the slow peers run.
+SEARCHES = [("branin", [30], 30), ("hartmann6", [60, 100], 0)]
+LENGTHS = 10, 20, 200
 
 
 def in_fresh_process(method, function, *arguments):
@@ -131,15 +133,17 @@ def suggestions(args):
 
 
 def timed_trial(searcher, problem):
-    began = time.perf_counter()
+    began = time.process_time()
     (parameters,) = searcher.ask(1)
     searcher.tell(problem.evaluate(parameters), None)
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 def optuna_seconds(problem, trials):
     import optuna
+    import torch
 
+    torch.set_num_threads(1)
     peer = Optuna(problem, 0)
     space = {
         p["name"]: optuna.distributions.FloatDistribution(*p["bounds"]) for p in problem.parameters
@@ -148,16 +152,17 @@ def optuna_seconds(problem, trials):
         optuna.trial.create_trial(params=t.parameters, distributions=space, value=t.metrics["loss"])
         for t in trials
     )
-    return np.median([timed_trial(peer, problem) for _ in range(5)])
+    with threadpool_limits(1):
+        return np.median([timed_trial(peer, problem) for _ in range(5)])
 
 
 def timed_with_gradients(settings, trials):
     """Each suggestion's seconds, on a rippled bowl whose every derivative is told."""
     study, seconds = kr.Study(floats([(-1, 1)] * settings), {"loss": "min"}, seed=0), []
     for _ in range(trials):
-        began = time.perf_counter()
+        began = time.process_time()
         (trial,) = study.ask()
-        seconds.append(time.perf_counter() - began)
+        seconds.append(time.process_time() - began)
         x = np.array(list(trial.parameters.values())) - off_centre(settings)
         slopes = dict(zip(trial.parameters, 2 * x + np.sin(6 * x), strict=True))
         study.tell(trial, {"loss": np.sum(x**2 + (1 - np.cos(6 * x)) / 6)}, {"loss": slopes})

@@ -26,7 +26,7 @@ class Bound(NamedTuple):
 
 
 class Scalarization(NamedTuple):
-    """The augmented Chebyshev function, whose minimum is where a ray from `origin` meets the front."""
+    """The augmented Chebyshev function, lowest where a ray from `origin` meets the front."""
 
     weights: Tensor  # [m]
     origin: Tensor  # [m]
@@ -75,7 +75,8 @@ def score(points: Tensor, plan: Plan) -> Tensor:
         embedded = posterior.embed(points)
         deviation = tf.sqrt(tf.abs(posterior.variance(embedded)) + 1e-6)
         room = 2 * (threshold - posterior.mean(embedded)) / deviation
-        log_weights.append(tf.reshape(BARRIER_POWER * log_step(room), [-1, plan.q, 1]))
+        steep = BARRIER_POWER * log_step(room) - tf.square(tf.nn.relu(-room))
+        log_weights.append(tf.reshape(steep, [-1, plan.q, 1]))
     if plan.cost is not None:
         posterior, warp, weight = plan.cost
         log_cost = warp.invert(posterior.mean(posterior.embed(points)))

@@ -72,7 +72,7 @@ class Scorer:
         self._backend = beliefs.objectives[0].backend
         plan = _plan(acquisition, beliefs, pending, rng, q, support)
         self.values_program = self._backend.bind(score, plan)
-        self.gradients_program = self._backend.bind(score_and_gradient, plan)
+        self.gradients_program = self.values_program.sibling(score_and_gradient)
 
     def __call__(self, batches: np.ndarray) -> np.ndarray:
         """The values `[b]`; minus infinity where the arithmetic failed."""
@@ -147,11 +147,23 @@ def _plan(
     if (fit := beliefs.log_cost) is not None:
         cost = (fit.posterior, fit.warp, np.float64(COST_POWER * 2 * fit.scale.half_span))
     return Plan(
-        acquisition, q, samplers, warps, scalarization, bounds, barrier, cost, prepared, infeasible, floor
+        acquisition,
+        q,
+        samplers,
+        warps,
+        scalarization,
+        bounds,
+        barrier,
+        cost,
+        prepared,
+        infeasible,
+        floor,
     )
 
 
-def _contenders(joints: list[tuple], count: int, bounds: Sequence[Bound], pending: int) -> np.ndarray:
+def _contenders(
+    joints: list[tuple], count: int, bounds: Sequence[Bound], pending: int
+) -> np.ndarray:
     """Which points could be feasible, and are not surely beaten by a finished, feasible one."""
     means = np.stack([mean for _, mean, _ in joints], 1)
     reach = 3 * np.sqrt(np.abs(np.stack([np.diag(covariance) for *_, covariance in joints], 1)))

@@ -90,7 +90,7 @@ class Bayesian:
                 f"Received: {self.surrogate!r}"
             )
 
-    @one_blas_thread
+    @one_blas_thread()
     def __call__(self, request: Request) -> np.ndarray:
         chosen = self._initial_design(request)
         if len(chosen) == request.count:
@@ -101,7 +101,7 @@ class Bayesian:
             logger.warning("%s These trials come from a Sobol sequence instead.", error)
             return Sobol()(request)
 
-    @one_blas_thread
+    @one_blas_thread()
     def predict(
         self, request: Request, points: np.ndarray
     ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -113,13 +113,13 @@ class Bayesian:
                 predictions[metric] = sign_of(request, metric) * mean, deviation
         return predictions
 
-    @one_blas_thread
+    @one_blas_thread()
     def quantiles(self, request: Request, points: np.ndarray, metric: str) -> np.ndarray:
         """The 2.5%, 50% and 97.5% quantiles `[n, 3]` of the noise-free metric at `points`."""
         fit = self._models(request).metric(metric)
         return _quantiles(fit, *fit.marginals(points), sign_of(request, metric))
 
-    @one_blas_thread
+    @one_blas_thread()
     def cross_validate(self, request: Request, metric: str) -> tuple[np.ndarray, np.ndarray]:
         """How each result is predicted from the others, with the hyperparameters of all.
 

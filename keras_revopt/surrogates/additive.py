@@ -7,33 +7,42 @@ features, and its variance is the same everywhere.
 Shapes: `n` points, `d` columns, `8 * d` features.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import tensorflow as tf
 
 from keras_revopt.surrogates.backend import Tensor
+from keras_revopt.surrogates.base import Observations
 
 _FREQUENCIES = np.pi * np.tile([0.5, 1.0, 2.0, 3.0], 2)
 _PHASES = np.repeat([0.0, np.pi / 2], 4)  # a cosine and a sine of each
 _AMPLITUDES = np.sqrt(2) / _FREQUENCIES / np.linalg.norm(1 / _FREQUENCIES)
 
 
-def amplitudes(columns: int, variance: float = 1.0) -> np.ndarray:
-    """`[d, 8]`: each wave's size in a kernel of this `variance`. Faster waves are smaller."""
-    return np.tile(_AMPLITUDES * np.sqrt(variance / columns), (columns, 1))
+class Waves(NamedTuple):
+    """The kernel's features, `[d, 8]` each. Faster waves are smaller."""
 
+    frequencies: Tensor
+    amplitudes: Tensor
 
-def features(points: Tensor, sizes: Tensor) -> Tensor:
-    """`[n, 8 * d]` at `points` `[n, d]`, in a graph, for the `amplitudes` in `sizes`."""
-    waves = tf.cos(tf.expand_dims(points, 2) * _FREQUENCIES - _PHASES) * sizes
-    return tf.reshape(waves, [-1, tf.size(sizes)])
+    @classmethod
+    def of(cls, data: Observations, variance: float = 1.0) -> "Waves":
+        """Waves of this `variance` in all, slow enough not to repeat among the observations."""
+        spans = data.spans[:, None]
+        sizes = _AMPLITUDES * np.sqrt(variance / len(spans))
+        return cls(_FREQUENCIES / spans, np.tile(sizes, (len(spans), 1)))
 
+    def features(self, points: Tensor) -> Tensor:
+        """`[n, 8 * d]` at `points` `[n, d]`, in a graph."""
+        waves = tf.cos(tf.expand_dims(points, 2) * self.frequencies - _PHASES) * self.amplitudes
+        return tf.reshape(waves, [-1, tf.size(self.amplitudes)])
 
-def row_features(points: np.ndarray, directions: np.ndarray | None = None) -> np.ndarray:
-    """`features` of variance 1 in NumPy, or their derivatives along `directions` `[n, d]`."""
-    angles = points[..., None] * _FREQUENCIES - _PHASES
-    if directions is None:
-        waves = np.cos(angles)
-    else:
-        waves = -np.sin(angles) * _FREQUENCIES * directions[..., None]
-    sizes = amplitudes(points.shape[1])
-    return (waves * sizes).reshape(len(points), sizes.size)
+    def rows(self, points: np.ndarray, directions: np.ndarray | None = None) -> np.ndarray:
+        """`features` in NumPy, or their derivatives along `directions` `[n, d]`."""
+        angles = points[..., None] * self.frequencies - _PHASES
+        if directions is None:
+            waves = np.cos(angles)
+        else:
+            waves = -np.sin(angles) * self.frequencies * directions[..., None]
+        return (waves * self.amplitudes).reshape(len(points), self.amplitudes.size)

@@ -1,6 +1,7 @@
 """Runs functions of tensors as graphs that are traced once per process."""
 
 import contextlib
+import copy
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import tensorflow as tf
 from threadpoolctl import ThreadpoolController
 
 Tensor = Any  # a tf.Tensor inside a graph, often a NumPy array outside
+_LIMITING_BLAS = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,12 @@ class Program:
             # The public call checks its arguments for longer than these small graphs run.
             outputs = graph._call_flat(inputs, graph.captured_inputs)
         return _to_numpy(outputs)
+
+    def sibling(self, function: Callable) -> "Program":
+        """Another function of the same constants, which are not copied again."""
+        other = copy.copy(self)
+        other.function, other._graphs = function, {}
+        return other
 
     def export(self, x: np.ndarray) -> tuple[Any, list[Tensor]]:
         """The `tf.function` behind this program and its flat arguments, to inspect or time."""
@@ -165,7 +173,7 @@ def _has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 
 
-class _ProcessWide(contextlib.ContextDecorator):
+class _ProcessWide:
     """A setting of the whole process, in force while any thread is inside a `with` block."""
 
     def __init__(self, setting: Callable[[], contextlib.AbstractContextManager]) -> None:
@@ -197,10 +205,17 @@ def full_float32() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(enabled)
 
 
-@_ProcessWide
-def one_blas_thread() -> contextlib.AbstractContextManager:
-    """After each small NumPy product OpenBLAS's threads spin, on the cores TensorFlow needs."""
-    return _blas().limit(limits=1)
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """After each small NumPy product OpenBLAS's threads spin, on the cores TensorFlow needs.
+
+    The limit is process-wide, and only the thread that set it may lift it.
+    """
+    with contextlib.ExitStack() as stack:
+        if _LIMITING_BLAS.acquire(blocking=False):
+            stack.callback(_LIMITING_BLAS.release)
+            stack.enter_context(_blas().limit(limits=1))
+        yield
 
 
 @functools.cache

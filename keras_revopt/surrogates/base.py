@@ -46,6 +46,11 @@ class Observations:
         """`groups`, or a parameter for each column."""
         return np.arange(self.points.shape[1]) if self.groups is None else self.groups
 
+    @property
+    def spans(self) -> np.ndarray:
+        """`[d]`: 1, or more where results from a once wider space lie outside the cube."""
+        return self.points.max(0, initial=1.0) - self.points.min(0, initial=0.0)
+
     def take(self, index: np.ndarray) -> "Observations":
         """The observations at these positions."""
         arrays = {name: getattr(self, name) for name in ("points", "values", "errors", "gradients")}

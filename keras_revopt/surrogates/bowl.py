@@ -12,7 +12,6 @@ from keras_revopt.surrogates.backend import Tensor
 from keras_revopt.surrogates.base import Observations
 
 AVERAGE = 1 / 12  # of the squared distance from the centre of [0, 1]
-RIM = 0.5  # the squared distance at which it levels off, for results from a once wider space
 
 
 def column_weights(data: Observations) -> np.ndarray:
@@ -22,7 +21,7 @@ def column_weights(data: Observations) -> np.ndarray:
     """
     groups = data.parameter_numbers
     sizes = np.bincount(groups)
-    weights = (sizes[groups] == 1) * 4 / len(sizes)
+    weights = (sizes[groups] == 1) * 4 / len(sizes) / data.spans**2
     if data.fidelity is not None:
         weights[data.fidelity] = 0.0
     return weights[:, None]
@@ -30,11 +29,10 @@ def column_weights(data: Observations) -> np.ndarray:
 
 def heights(points: Tensor, weights: Tensor) -> Tensor:
     """`[n, 1]` at `points` `[n, d]`, in NumPy or in a graph. They average zero over the cube."""
-    library = tf if tf.is_tensor(points) else np
-    return (library.minimum(library.square(points - 0.5), RIM) - AVERAGE) @ weights
+    square = tf.square if tf.is_tensor(points) else np.square
+    return (square(points - 0.5) - AVERAGE) @ weights
 
 
 def slopes(points: np.ndarray, directions: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """`[n, 1]`: the derivative of `heights` along `directions` `[n, d]`."""
-    offsets = points - 0.5
-    return (2 * offsets * (offsets**2 < RIM) * directions) @ weights
+    return (2 * (points - 0.5) * directions) @ weights

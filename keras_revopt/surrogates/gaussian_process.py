@@ -3,13 +3,15 @@
 import logging
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
 
-from keras_revopt.surrogates import additive, bowl
-from keras_revopt.surrogates.backend import Backend
+from keras_revopt.surrogates import bowl
+from keras_revopt.surrogates.additive import Waves
+from keras_revopt.surrogates.backend import Backend, Program
 from keras_revopt.surrogates.base import Fit, Observations
 from keras_revopt.surrogates.likelihood import (
     Evidence,
@@ -17,6 +19,7 @@ from keras_revopt.surrogates.likelihood import (
     Rows,
     Scalars,
     evidence,
+    evidence_without_gradient,
     surprise_and_gradient,
 )
 from keras_revopt.surrogates.priors import Prior
@@ -103,9 +106,12 @@ class _Model:
 
     def __init__(self, prior: Prior, backend: Backend, rows: Rows) -> None:
         self.prior, self.backend, self.rows = prior, backend, rows
-        # On a CPU one graph serves both fitting and conditioning, which saves tracing a second.
-        function = surprise_and_gradient if backend.jit_compile else evidence
-        self._program = backend.bind(function, rows)
+
+    @cached_property
+    def _program(self) -> Program:
+        # On a CPU one graph also serves to condition on few rows, which saves tracing a second.
+        function = surprise_and_gradient if self.backend.jit_compile else evidence
+        return self.backend.bind(function, self.rows)
 
     def learn(self, previous: dict | None, count: int, scale: Scale) -> dict[str, Any]:
         """Hyperparameters, with a record of when they were fitted. They change slowly with more
@@ -146,7 +152,7 @@ class _Model:
             length_scales,
             scalars.variance + scalars.additive,
             scalars.variance,
-            additive.amplitudes(columns, scalars.additive),
+            Waves.of(data, scalars.additive),
             self.rows.features * np.sqrt(scalars.additive),
             scalars.mean,
             scalars.depth * bowl.column_weights(data),
@@ -173,11 +179,13 @@ class _Model:
 
     def _factorize(self, parameters: np.ndarray) -> tuple[np.ndarray, Evidence]:
         """Falls back to more jitter, and then to the prior's hyperparameters."""
+        is_small = len(self.rows.unit) <= FITTED_VALUES and not self.backend.jit_compile
+        function = evidence if is_small else evidence_without_gradient
         for trying in (parameters, self.prior.centre):
             for boost in (1.0, 1e2, 1e4):
                 rows = self.rows._replace(jitter=self.rows.jitter * boost)
-                reusable = boost == 1 and self._program.function is evidence
-                program = self._program if reusable else self.backend.bind(evidence, rows)
+                reusable = boost == 1 and is_small
+                program = self._program if reusable else self.backend.bind(function, rows)
                 found = program(self.prior.expand(trying))
                 if np.isfinite(found.surprise).all():
                     return trying, found

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_revopt.surrogates import additive, bowl
+from keras_revopt.surrogates import bowl
+from keras_revopt.surrogates.additive import Waves
 from keras_revopt.surrogates.backend import Tensor
 from keras_revopt.surrogates.kernels import DerivativeMatern, Matern
 from keras_revopt.surrogates.warp import Warp
@@ -54,7 +55,7 @@ class ExactPosterior(NamedTuple):
     length_scales: Tensor
     prior_variance: Tensor  # of both kernels together
     matern_variance: Tensor
-    amplitudes: Tensor  # [d, 8]: the additive kernel's
+    waves: Waves  # the additive kernel's
     features: Tensor  # [r, 8 * d]
     prior_mean: Tensor  # its average over the cube
     bowl: Tensor  # [d, 1]: the column weights times the depth
@@ -68,7 +69,7 @@ class ExactPosterior(NamedTuple):
             cross = kernel.values_against(points, self.index_points)
         else:
             cross = self.kernel().matrix(points, self.index_points)
-        features = additive.features(points, self.amplitudes)
+        features = self.waves.features(points)
         cross += tf.matmul(features, self.features, transpose_b=True)
         return points, tf.matmul(cross, self.whitener, transpose_b=True), features
 
@@ -161,6 +162,11 @@ def evidence(parameters: Tensor, rows: Rows) -> Evidence:
         [pull, tf.linalg.diag_part(pull), tf.squeeze(weights, 1), -rows.is_real],
     )
     return Evidence(surprise, gradient, whitener, whitened, targets, warp)
+
+
+def evidence_without_gradient(parameters: Tensor, rows: Rows) -> Evidence:
+    """`evidence` in half the time, as the graph is pruned of what it does not return."""
+    return evidence(parameters, rows)._replace(gradient=None)
 
 
 def surprise_and_gradient(parameters: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:

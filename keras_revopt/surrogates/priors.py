@@ -87,6 +87,8 @@ class Prior:
         table[: self.lengths, 0][np.bincount(groups) > 1] = CATEGORY_LENGTH
         if data.fidelity is not None:
             table[groups[data.fidelity], 0] = FIDELITY_LENGTH
+        first_columns = np.unique(groups, return_index=True)[1]
+        table[: self.lengths, [0, 3]] *= data.spans[first_columns, None]
         self.centre, self.low, self.high = np.log(table[:, [0, 2, 3]]).T
         # A fit that starts with little noise has no gradient towards more.
         self.start = self.centre.copy()

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from keras_revopt.surrogates import additive, bowl
+from keras_revopt.surrogates import bowl
+from keras_revopt.surrogates.additive import Waves
 from keras_revopt.surrogates.backend import Backend, pad
 from keras_revopt.surrogates.base import Observations
 from keras_revopt.surrogates.likelihood import Rows
@@ -50,7 +51,7 @@ def derivative_rows(
     bowl_slopes = bowl.slopes(data.points[trials], directions, bowl.column_weights(data))
     rows = Rows(
         index_points=index_points,
-        features=np.r_[additive.row_features(data.points[trials], directions), values.features],
+        features=np.r_[Waves.of(data).rows(data.points[trials], directions), values.features],
         gram=None,
         unit=np.r_[values.unit[trials], values.unit],
         share=np.r_[zeros, values.share],
@@ -101,7 +102,7 @@ def _values(data: Observations, scale: Scale, backend: Backend) -> Rows:
         known = np.minimum(np.nan_to_num(errors) * scale.slope(data.values), 1e3) ** 2
     return Rows(
         index_points=data.points,
-        features=additive.row_features(data.points),
+        features=Waves.of(data).rows(data.points),
         gram=None,
         unit=scale.to_unit(data.values),
         share=np.full(count, 1 / count),

@@ -1,11 +1,13 @@
 import dataclasses
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from scipy.spatial.distance import pdist
+from threadpoolctl import threadpool_info
 
 import keras_revopt as kr
 from keras_revopt import acquisition as acq
@@ -65,6 +67,13 @@ def test_pending_trials_spread_a_batch_out():
         assert pdist(study.history().points[8:]).min() > 0.02
 
 
+def test_a_batch_larger_than_the_pending_limit_is_distinct(monkeypatch):
+    monkeypatch.setattr("keras_revopt.strategies.bayesian.MOST_PENDING", 4)
+    request = search(wavy, 6).history()
+    request.count = 12
+    assert len(np.unique(Bayesian()(request), axis=0)) == 12
+
+
 def test_a_joint_batch_scores_higher_than_the_greedy_one():
     study = search(wavy, 8)
     request = study.history()
@@ -100,6 +109,30 @@ def test_a_search_traces_nothing_that_an_earlier_one_did():
     traced = backend._trace.cache_info().misses
     search(lambda p: bowl(p) + (p["kind"] == "a"), 12, [*SQUARE, one_of("kind", list("abc"))], 3)
     assert backend._trace.cache_info().misses == traced
+
+
+def test_blas_is_held_to_one_thread_only_while_a_suggestion_is_made():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    class Watching:
+        def fit(self, *arguments):
+            seen.update(threads())
+            return kr.surrogates.GaussianProcess().fit(*arguments)
+
+    seen, before = set(), threads()
+    search(bowl, 4, strategy=Bayesian(surrogate=Watching()))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda seed: search(bowl, 6, seed=seed), range(2)))
+    assert (seen, threads()) == ({1}, before)
+
+
+def test_a_float32_search_finds_the_minimum():
+    assert lowest(search(bowl, 20, strategy=Bayesian(dtype="float32"))) < 1e-4
+
+
+def test_an_optimum_in_a_corner_is_found_despite_the_bowl():
+    assert lowest(search(lambda p: p["x"] - np.sqrt(p["y"]), 10)) == pytest.approx(-1, abs=1e-3)
 
 
 def test_a_mixed_conditional_space():
@@ -154,6 +187,14 @@ def test_failures_steer_the_search_away():
     assert lowest(study) < 0.04  # 0.0225 at the edge
 
 
+def test_one_success_among_failures_is_enough_to_steer_by():
+    study = search(bowl, 0)
+    study.attach({"x": 0.9, "y": 0.2}, {"loss": 1.0})
+    advance(study, lambda p: 1.0 if p["x"] > 0.8 and p["y"] < 0.3 else np.nan, 24)
+    # The region is 6% of the space, so Sobol points would hit it once or twice.
+    assert sum(trial.status == "completed" for trial in study.trials[1:]) >= 5
+
+
 def test_random_failures_do_not_hide_the_optimum():
     rng = np.random.default_rng(0)
     assert lowest(search(lambda p: np.nan if rng.random() < 0.4 else bowl(p), 36)) < 1e-3
@@ -173,7 +214,12 @@ def test_with_noise_the_best_predicted_beats_the_best_observed():
     regrets = []
     for seed in range(6):
         rng = np.random.default_rng(seed)
-        study = search(lambda p, rng=rng: bowl(p) + rng.normal(0, 0.15), 100, seed=seed, strategy=kr.strategies.Sobol())
+        study = search(
+            lambda p, rng=rng: bowl(p) + rng.normal(0, 0.15),
+            100,
+            seed=seed,
+            strategy=kr.strategies.Sobol(),
+        )
         regrets.append([bowl(study.best_predicted().parameters), bowl(study.best().parameters)])
     predicted, observed = np.mean(regrets, 0)
     assert predicted < observed
@@ -229,5 +275,7 @@ def test_bad_options_are_refused(options):
 
 
 def test_the_package_of_strategies_imports_no_tensorflow():
-    code = "import sys; from keras_revopt.strategies import Sobol; print('tensorflow' in sys.modules)"
+    code = (
+        "import sys; from keras_revopt.strategies import Sobol; print('tensorflow' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

@@ -20,7 +20,9 @@ def well(p, slopes=None):
 
 
 def test_gradients_save_most_of_the_trials():
-    assert lowest(search(lambda p: well(p, lambda g: g), 10, cube(8))) < lowest(search(well, 30, cube(8)))
+    assert lowest(search(lambda p: well(p, lambda g: g), 10, cube(8))) < lowest(
+        search(well, 30, cube(8))
+    )
 
 
 @pytest.mark.parametrize("size", [1.0, 1e12, np.nan])
@@ -31,7 +33,8 @@ def test_useless_gradients_cost_little(size):
 
 
 @pytest.mark.parametrize(
-    "acquisition", [None, acq.UpperConfidenceBound(), acq.ThompsonSampling(), acq.ExpectedImprovement()]
+    "acquisition",
+    [None, acq.UpperConfidenceBound(), acq.ThompsonSampling(), acq.ExpectedImprovement()],
 )
 def test_partial_gradients_in_a_conditional_space_in_batches(acquisition):
     parameters = [

@@ -7,7 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
 
-from keras_revopt.surrogates import Backend, GaussianProcess, Matern, Observations, Scale, Warp, backend
+from keras_revopt.surrogates import (
+    Backend,
+    GaussianProcess,
+    Matern,
+    Observations,
+    Scale,
+    Warp,
+    backend,
+)
 from keras_revopt.surrogates.gaussian_process import MOST_RESULTS, _Model
 from keras_revopt.surrogates.likelihood import evidence
 from keras_revopt.surrogates.priors import Prior

@@ -3,7 +3,8 @@ import pytest
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from keras_revopt.surrogates import DerivativeMatern, Matern, additive, bowl
+from keras_revopt.surrogates import DerivativeMatern, Matern, Observations, bowl
+from keras_revopt.surrogates.additive import Waves
 from tests.surrogates.data import cube
 
 LENGTHS = np.array([0.3, 0.8, 2.0])
@@ -28,7 +29,9 @@ def test_materns_written_gradient_equals_tfps_automatic_one():
     weights = np.random.default_rng(0).normal(size=(5, 4))
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(inputs)
-        ours, theirs = (k.matrix(x, y) * weights for k in (Matern(1.7, lengths), reference(lengths)))
+        ours, theirs = (
+            k.matrix(x, y) * weights for k in (Matern(1.7, lengths), reference(lengths))
+        )
     for pair in zip(tape.gradient(ours, inputs), tape.gradient(theirs, inputs), strict=True):
         np.testing.assert_allclose(*pair, atol=1e-10)
 
@@ -56,9 +59,10 @@ def test_a_gradients_covariance_with_itself_has_the_closed_form():
 
 def test_the_trends_derivative_rows_equal_finite_differences():
     points, directions, weights = cube(5), cube(5, seed=1), LENGTHS[:, None]
+    waves = Waves.of(Observations(3 * points, points[:, 0]))
     ends = points + 1e-6 * directions, points - 1e-6 * directions
     for shape, slopes in [
-        (additive.row_features, additive.row_features(points, directions)),
+        (waves.rows, waves.rows(points, directions)),
         (lambda x: bowl.heights(x, weights), bowl.slopes(points, directions, weights)),
     ]:
         np.testing.assert_allclose(slopes, (shape(ends[0]) - shape(ends[1])) / 2e-6, atol=1e-8)
