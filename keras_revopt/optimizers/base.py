@@ -22,7 +22,7 @@ from keras_revopt.optimizers.account import (
     check_memory,
 )
 from keras_revopt.optimizers.journal import Journal, as_dtype
-from keras_revopt.optimizers.ledger import ledger_of
+from keras_revopt.optimizers.ledger import Ledger, ledger_of
 from keras_revopt.optimizers.record import Contents, Record
 from keras_revopt.optimizers.sheets import Sheet, sheets_of
 from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Add, Rule, Values
