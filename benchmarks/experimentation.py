@@ -8,6 +8,7 @@ benchmarks/results/ and not repeated; delete a file to run them again.
 """
 
 import argparse
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,26 +40,31 @@ def spread(values):
     return "{:.3g} ({:.3g} to {:.3g})".format(*median_interval(np.array(values)))
 
 
+def our_searches(names, seeds):
+    return benchmarks.run(names, {OURS: None}, seeds, RESULTS / "features.jsonl")
+
+
 def regret(args):
     names = args.problems or PROBLEMS
     if args.peers:
         peers = {name: PEERS[name] for name in ("random", "optuna", "ax")}
         benchmarks.run(names, peers, args.seeds, RESULTS / "features-peers.jsonl", timed=False)
-    ours = benchmarks.run(names, {OURS: None}, args.seeds, RESULTS / "features.jsonl", timed=False)
+    ours = our_searches(names, args.seeds)
     print(benchmarks.table(ours + saved("features-peers.jsonl", names, args.seeds)))
 
 
 def speed(args):
-    """A peer is stopped once it has taken ten times as long."""
-    peers, rows = ["optuna", "ax"] * args.peers, []
-    for name in args.problems or PROBLEMS:
-        ours, total = timing.in_fresh_process(timing.search_seconds, None, name)
-        rows.append([f"{name}, {total} trials", f"{ours:.1f} s"])
-        for peer in peers:
-            seconds, trials = timing.in_fresh_process(timing.search_seconds, peer, name, 10 * ours)
-            note = "" if trials == total else f" for {trials} trials"
-            rows[-1].append(f"{seconds:.1f} s ({seconds / ours:.1f}x){note}")
-    print(markdown(["Search", OURS, *peers], rows))
+    """The median over our seeds. Ax runs one seed, and is stopped at five times that."""
+    names, rows = args.problems or PROBLEMS, []
+    for name, methods in group(our_searches(names, args.seeds)).items():
+        seconds = [run.seconds[-1] for run in methods[OURS]]
+        rows.append([name, methods[OURS][0].trials, f"{np.median(seconds):.1f} s"])
+        rows[-1].append(f"{max(seconds):.1f} s")
+        if args.peers:
+            taken, trials = timing.search_seconds("ax", name, 5 * np.median(seconds))
+            rows[-1].append(f"{trials} trials in {taken:.1f} s")
+        print(*rows[-1], sep=", ", file=sys.stderr, flush=True)
+    print(markdown(["Search", "Trials", "Median", "Slowest", *["Ax"] * args.peers], rows))
 
 
 def scale(args):
@@ -106,27 +112,19 @@ def cost(args):
 
 
 def related(args):
-    file, hartmann = (
-        "experimentation-related.jsonl",
-        replace(benchmarks.PROBLEMS["hartmann6"], trials=40),
-    )
-    digits, smaller = (
-        benchmarks.Problem(
-            "digits-8000", costs.PARAMETERS, training(args, *shape).loss, costs.TRIALS
-        )
-        for shape in (NETWORKS["digits-8000"], RELATED_NETWORK)
-    )
-    tasks = [(digits, smaller), (hartmann, costs.moved(hartmann, shift=0.05, factor=2.0))]
-    names = args.problems or [target.name for target, _ in tasks]
-    for target, source in (task for task in tasks if task[0].name in names):
-        whole = {"alone": None, "unrelated study": costs.warm_started(costs.mirrored(source))}
+    """The digits' related study tuned a smaller network on mostly other images."""
+    losses = [training(args, *shape).loss for shape in (NETWORKS["digits-8000"], RELATED_NETWORK)]
+    digits = [benchmarks.Problem("digits-8000", costs.PARAMETERS, f, costs.TRIALS) for f in losses]
+    hartmann = replace(benchmarks.PROBLEMS["hartmann6"], trials=40)
+    tasks = {"digits-8000": digits, "hartmann6": (hartmann, costs.moved(hartmann, 0.05, 2.0))}
+    names, file = args.problems or list(tasks), "experimentation-related.jsonl"
+    for target, source in map(tasks.get, names):
         half = {"related study": costs.warm_started(source)}
         if args.peers:
             half["botorch, related study"] = costs.botorch_warm_started(source)
-        for problem, methods in (
-            (target, whole),
-            (replace(target, trials=target.trials // 2), half),
-        ):
+        whole = {"alone": None, "unrelated study": costs.warm_started(costs.mirrored(source))}
+        for trials, methods in ((target.trials // 2, half), (target.trials, whole)):
+            problem = replace(target, trials=trials)
             benchmarks.run([problem], methods, args.seeds, RESULTS / file, timed=False)
     savings(saved(file, names, args.seeds), "alone", "Trials")
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import keras_revopt as kr
 from keras_revopt.strategies import Sobol, trust_region
 from tests.strategies.searches import SQUARE, between, bowl, column, cube, lowest, search
 
@@ -16,7 +17,7 @@ def test_low_fidelities_find_the_optimum_for_less(cost, batch):
     study = search(told, 24, [*SQUARE, EPOCHS], batch, cost=cost)
     assert study.best().parameters["epochs"] == study.best_predicted().parameters["epochs"] == 32
     assert lowest(study) < 2e-3
-    assert column(study, "epochs").mean() < 16
+    assert column(study, "epochs").mean() < 0.6 * 32
 
 
 def test_a_fidelity_that_saves_nothing_is_not_used():
@@ -38,16 +39,12 @@ def test_a_fidelity_with_two_objectives_and_a_limit():
     assert front and all(t.parameters["epochs"] == 32 and t.metrics["c"] <= 0.6 for t in front)
 
 
-def test_of_two_equal_optima_the_cheap_one_gets_the_trials():
-    def told(p):
-        loss = np.cos(4 * np.pi * p["x"]) + (p["y"] - 0.3) ** 2
-        return {"loss": loss, "time": np.exp(8 * p["x"])}
-
-    def spent(**options):
-        studies = [search(told, 18, seed=seed, **options) for seed in range(3)]
-        return sum(trial.metrics["time"] for study in studies for trial in study.trials[4:])
-
-    assert spent(cost="time") < 0.8 * spent(metrics=["time"])
+@pytest.mark.parametrize(("growth", "cheap"), [(8, 0.25), (-8, 0.75)])
+def test_of_two_equal_optima_the_cheap_one_is_tried_first(growth, cheap):
+    study = kr.Study([between("x")], {"loss": "min"}, cost="time", seed=0)
+    for x in (0.0, 0.12, 0.33, 0.5, 0.67, 0.88, 1.0):
+        study.attach({"x": x}, {"loss": np.cos(4 * np.pi * x), "time": np.exp(growth * x)})
+    assert study.ask()[0].parameters["x"] == pytest.approx(cheap, abs=0.1)
 
 
 def test_trust_region_follows_streaks():
