@@ -93,7 +93,8 @@ def timed_interface(interface, name):
         return problem.evaluate(parameters)["loss"]
 
     if interface == "optimize":
-        kr.optimize(problem.parameters, evaluate, minimize=True, total_trials=LENGTHS[-1], seed=0)
+        settings = {"minimize": True, "total_trials": LENGTHS[-1], "seed": 0, "verbose": 0}
+        kr.optimize(problem.parameters, evaluate, **settings)
         return seconds
     with tempfile.TemporaryDirectory() as directory:
         directory = directory if interface == "Study on disk" else None
