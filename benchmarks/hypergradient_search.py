@@ -22,6 +22,7 @@ OUR_FILE = RESULTS / "hypergradient-search.jsonl"
 PEERS_FILE = RESULTS / "hypergradient-search-peers.jsonl"
 OURS, VALUES_ONLY = "hypergradients", "values only"
 BUDGET = 100
+OUR_BUDGETS = {"autoencoder": 30}
 TITLES = {
     "w3": "Tanh net, momentum",
     "convnet": "ReLU convolutions, Adam",
@@ -45,7 +46,7 @@ def run_missing(args):
     runs = []
     for name in args.tasks:
         for method in args.peers or args.methods:
-            trials = args.trials if method == OURS else BUDGET
+            trials = (args.trials or OUR_BUDGETS.get(name, 40)) if method == OURS else BUDGET
             seeds = [s for s in range(args.seeds) if (name, method, s, trials, 1) not in saved]
             if seeds:
                 runs += search(name, args.data, method, trials, seeds, path)
@@ -77,7 +78,7 @@ def best_peer(methods):
 
 
 def loss_table(runs):
-    rows, marks = [], (10, 20, 40, BUDGET)
+    rows, marks = [], (10, 20, 30, BUDGET)
     for task, methods in group(runs).items():
         for method, seeds in methods.items():
             losses = np.median(curves(seeds), axis=0)
@@ -111,8 +112,9 @@ def draw(runs, path, clocks=None):
     """Loss against trials or, for the methods in `clocks[task]`, against their seconds."""
     from matplotlib import pyplot
 
-    tasks = group(runs)
-    figure, panels = pyplot.subplots(1, len(tasks), figsize=(13, 3.9), squeeze=False, dpi=110)
+    tasks = {task: methods for task, methods in group(runs).items() if OURS in methods}
+    size = max(3.3 * len(tasks), 10), 4
+    figure, panels = pyplot.subplots(1, len(tasks), figsize=size, squeeze=False, dpi=110)
     lines = {}
     for panel, (task, methods) in zip(panels[0], tasks.items(), strict=True):
         target, lowest = best_peer(methods)[1], np.inf
@@ -129,6 +131,9 @@ def draw(runs, path, clocks=None):
         lines["best peer after 100"] = panel.axhline(target, color="k", linestyle=":", linewidth=1)
         panel.set(title=TITLES[task], xlabel="seconds" if clocks else "trials", xlim=(0, None))
         panel.set_ylim(lowest - 0.02 * target, 1.6 * target)
+        counts = [f"{name}: {len(seeds)}" for name, seeds in methods.items() if "fit" not in name]
+        note = {"ha": "right", "va": "top", "size": 8, "transform": panel.transAxes}
+        panel.text(1, 1, "\n".join(["seeds", *counts]), color="#555555", **note)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0, 0].set_ylabel("best validation loss (median, 90% interval)")
     figure.legend(lines.values(), lines, loc="lower center", ncols=len(lines), frameon=False)
@@ -143,7 +148,7 @@ def main():
     parser.add_argument("--methods", nargs="*", choices=[OURS, VALUES_ONLY], default=[OURS])
     parser.add_argument("--peers", nargs="+", choices=PEERS, help="run these instead")
     parser.add_argument("--seeds", type=int, default=6)
-    parser.add_argument("--trials", type=int, default=40, help="with hypergradients")
+    parser.add_argument("--trials", type=int, help="with hypergradients; by default 40 or 30")
     parser.add_argument("--fresh", action="store_true", help="neither read nor save our runs")
     parser.add_argument("--plot", metavar="FILE.png")
     args = parser.parse_args()

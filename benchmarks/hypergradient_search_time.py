@@ -1,6 +1,6 @@
 """The wall time in which `HypergradientTuner` reaches the loss that the best peer ends with.
 
-    taskset -c 0 tox -e peers -- python benchmarks/hypergradient_search_time.py --tasks w3 convnet
+    tox -e peers -- python benchmarks/hypergradient_search_time.py --tasks w3 convnet
     tox -e peers -- python benchmarks/hypergradient_search_time.py --plot docs/images/time.png
 
 Each side's clock, the seconds at the end of each trial, comes from one search with seed 0. The
@@ -131,10 +131,11 @@ def main():
     needed = {
         name: kr.benchmarks.trials_to_reach(methods[search.OURS], search.best_peer(methods)[1])
         for name, methods in group(runs).items()
+        if search.OURS in methods
     }
     measured = json.loads(CLOCKS.read_text()) if CLOCKS.exists() else {}
     for name in args.tasks:
-        measured[name] = measure(name, args.data, max(needed[name] or 0, 20))
+        measured[name] = measure(name, args.data, max(needed.get(name) or 0, 20))
         CLOCKS.write_text(json.dumps(measured) + "\n")
     print(table(measured, needed))
     if args.plot:

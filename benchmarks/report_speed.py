@@ -1,6 +1,6 @@
 """Time and peak memory of the command line and the report, beside Optuna's, at 20 parameters.
 
-    tox -e peers -- python benchmarks/report_speed.py [--trials 10 100 1000]
+    tox -e peers -- python benchmarks/report_speed.py [--trials 100 1000]
 
 Every command is a new process, so imports count. With Chromium on PATH and Playwright installed,
 the largest page is also timed in the browser.
@@ -87,6 +87,8 @@ def copy_to_optuna(study, storage):
 
 
 def prepare(root, count):
+    if (root / str(count)).exists():
+        return
     study = fill(root / str(count), count)
     if importlib.util.find_spec("optuna"):
         copy_to_optuna(study, f"sqlite:///{root}/{count}.db")
@@ -163,11 +165,12 @@ def browser_rows(path, chromium):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trials", type=int, nargs="+", default=[10, 100, 1000])
+    parser.add_argument("--trials", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--keep", type=Path, help="a directory for the studies, to reuse them")
     args = parser.parse_args()
     os.environ["PYTHONWARNINGS"] = "ignore"  # Optuna's commands are marked as experimental
     with tempfile.TemporaryDirectory() as directory:
-        root, largest = Path(directory), max(args.trials)
+        root, largest = (args.keep or Path(directory)).resolve(), max(args.trials)
         # A child's peak memory starts from its parent's, so this process has to stay small.
         with ProcessPoolExecutor(1) as pool:
             list(pool.map(partial(prepare, root), args.trials))
