@@ -13,17 +13,20 @@ WORKER = Path(__file__).with_name("hypergradient_methods.py")
 
 
 def measure(label, base=None, **settings):
-    # oneDNN's allocator keeps freed memory, which would hide what a warm call takes.
     environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
-    if settings["method"] == "ours":
-        environment["TF_ENABLE_ONEDNN_OPTS"] = "0"
+    if options.memory:
+        # Allocators that give memory straight back are slower, and show what is really in use.
+        environment.update(TF_ENABLE_ONEDNN_OPTS="0", MALLOC_MMAP_THRESHOLD_="32768")
+        settings["repeats"] = min(settings.get("repeats", 1), 1)
     settings = json.dumps({"data": options.data, "optimizer": "momentum", **settings})
     command = [sys.executable, WORKER, settings]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     found = json.loads(output.splitlines()[-1])
-    line = f"{label:32} first {found['first']:6.2f} s  warm {found['time']:6.2f} s"
-    line += f"  {found['time'] / (base or found)['time']:5.2f} x training"
-    line += f"  working {found['working']:7.1f} MB  peak {found['peak']:5.0f} MB"
+    if options.memory:
+        line = f"{label:32} working {found['working']:7.1f} MB  peak {found['peak']:5.0f} MB"
+    else:
+        line = f"{label:32} first {found['first']:6.2f} s  warm {found['time']:6.2f} s"
+        line += f"  {found['time'] / (base or found)['time']:5.2f} x training"
     if "strategy" in found:
         line += f"  {found['strategy']}, {found['kept']:.0f} bytes per weight kept"
     print(line, flush=True)
@@ -61,6 +64,7 @@ def lengths():
         base = measure(f"bare compiled loop, {steps} steps", method="bare", **run)
         measure("keras-revopt", base, method="ours", **run)
         measure("JAX checkpoint", base, method="jax", loop="checkpoint", **run)
+    measure("keras-revopt in 3 MB", base, method="ours", memory_budget=3_000_000, **run)
 
 
 def interfaces():
@@ -107,6 +111,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {list(TABLES)}; by default all")
     parser.add_argument("--data", metavar="FILE.npz", help="arrays x and y, in place of MNIST")
+    parser.add_argument("--memory", action="store_true", help="measure memory in place of time")
     options = parser.parse_args()
     for name in options.tables or TABLES:
         print(TABLES[name].__doc__)

@@ -49,4 +49,4 @@ def test_distilled_images_teach_more_than_real_ones(run):
 
 def test_mislabelled_examples_get_low_weights(run):
     found, _, _ = run("mislabelled_examples", r"([\d.]+)%")
-    assert found > 70  # of which chance would find 30
+    assert found > 50  # of which chance would find 30

@@ -100,14 +100,20 @@ def descend(
     dtype = unrolling.network.dtype
     x, y, sample_weight = unrolling.checked(unpack(training_data, "training_data"))
     validation = unrolling.checked(unpack(validation_data, "validation_data"))
-    start = {name: as_floats(value, dtype) for name, value in hyperparameters.items()}
+    start = {
+        name: unrolling.as_tensors({name: value}, x)[name]
+        if callable(value)
+        else as_floats(value, dtype)
+        for name, value in hyperparameters.items()
+    }
     space = Coordinates(start, coordinates or {}, dtype)
     free = keras.Variable(space.start, dtype="float64")
     outer = keras.optimizers.get(optimizer or keras.optimizers.Adam(0.1))
     outer = type(outer).from_config(outer.get_config())
     outer.build([free])
     folder = None if directory is None else Path(directory)
-    walk = _opened(space, outer, resume, folder)
+    task = _described(trainer, ((x, y, sample_weight), validation), metric, reseed)
+    walk = _opened(task, space, outer, resume, folder)
 
     def train(point: Any, index: int) -> TrainedState:
         seed = trainer.options.seed + index * reseed
@@ -144,21 +150,46 @@ def descend(
             "lower learning rate, train for fewer steps, or check the data for NaN."
         )
     best, point = min(walk.sound, key=lambda entry: entry["loss"]), tf.constant(walk.best)
-    values = space.values(point)
+    values, least = space.values(point), best["loss"]
+    if best_state is None:  # since the best run came before resuming
+        best_state = train(point, best["step"])
+        least = float(trainer.evaluate(best_state, *validation, metric=metric))
     return Descent(
         tf.nest.map_structure(np.asarray, values),
-        best["loss"],
-        best_state or train(point, best["step"]),
+        least,
+        best_state,
         walk.history,
         walk,
         transform(values).get("learning_rate"),
     )
 
 
-def _opened(space: Coordinates, outer: Any, resume: Descent | None, folder: Path | None) -> Walk:
+def _described(trainer: UnrolledTrainer, data: tuple, metric: Any, reseed: bool) -> str:
+    """Enough to tell one task from another, in words that do not vary between machines."""
+
+    def summary(part: Any) -> str:
+        if isinstance(part, tf.data.Dataset) or part.dtype == tf.string:
+            return "data"
+        return f"{part.shape} of mean size {np.abs(part.numpy()).mean(dtype=float):.3g}"
+
+    options, model = trainer.options, trainer.model
+    metric = arguments.metric_of(metric)
+    parts = [summary(part) for part in tf.nest.flatten(data) if part is not None]
+    names = ("steps", "epochs", "batch_size", "shuffle", "seed")
+    settings = ", ".join(f"{name}={getattr(options, name)}" for name in names)
+    return (
+        f"{[tuple(variable.shape) for variable in model.trainable_variables]} under "
+        f"{type(model.optimizer).__name__}, {settings}, "
+        f"{parts}, reseed={reseed}, metric={getattr(metric, '__name__', type(metric).__name__)}"
+    )
+
+
+def _opened(
+    task: str, space: Coordinates, outer: Any, resume: Descent | None, folder: Path | None
+) -> Walk:
     """A new walk, or the one to resume, with the outer optimizer set to match."""
     digest = hashlib.sha256(np.round(space.start, 4).tobytes()).hexdigest()[:12]
-    problem = f"{type(outer).__name__} on {space} from start {digest}"
+    problem = f"{type(outer).__name__} on {space} from start {digest}, for {task}"
     walk = Walk(problem, space.start)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,8 @@ from keras_revopt.unroll.program import Nest, Tensor, loop, specs_of, trace, zer
 from keras_revopt.unroll.recording import layout_of
 from keras_revopt.unroll.run import detached
 
+_WHOLE = 2**30  # a batch size that leaves a dataset's batches as they are
+
 
 class Sources(NamedTuple):
     """What the validation loss is differentiated for."""
@@ -19,6 +21,22 @@ class Sources(NamedTuple):
     weights: list[Tensor]
     statistics: dict[int, Tensor]
     data: dict[int, Tensor]
+
+
+class Sums(NamedTuple):
+    """Over the examples so far."""
+
+    examples: Tensor
+    loss: Tensor
+    slopes: Any  # `Sources`, or nothing
+    seeds: dict[int, Tensor]  # as they are now: a layer may draw in inference too
+
+
+class Task(NamedTuple):
+    layout: Layout
+    metric: Callable | None
+    batch_size: int
+    several_batches: bool
 
 
 class Evaluator:
@@ -37,29 +55,36 @@ class Evaluator:
         differentiate: bool,
     ) -> Tensor:
         """The mean over `data`: a `Dataset`, or a layout and its tensors."""
+        network = self._network
+        # Training or an earlier trace may have met Keras variables from outside the model.
+        others = others + [tf.convert_to_tensor(v.value) for v in network.others[len(others) :]]
 
         @tf.custom_gradient
         def evaluate(*flat: Tensor) -> tuple[Tensor, Callable[..., list[Tensor]]]:
-            def sums(layout: Layout, tensors: list[Tensor]) -> Nest:
-                arguments = detached((sources, others, tensors))
-                return self._sums(arguments, layout, metric, differentiate)
-
+            state, zero = detached((sources, others)), tf.zeros([], network.dtype)
+            seeds = {i: other for i, other in enumerate(state[1]) if other.dtype.is_integer}
+            sums = Sums(zero, zero, zeros_like(sources) if differentiate else (), seeds)
             if isinstance(data, tf.data.Dataset):
-                zeros = zeros_like(sources) if differentiate else ()
-                count, total, slopes = self._over_dataset(data, sums, zeros)
+                sums = self._over_dataset(data, metric, state, sums)
             else:
-                count, total, slopes = sums(*data)
+                layout, tensors = data
+                several = (tensors[0].shape[0] or _WHOLE) > self._batch_size
+                task = Task(layout, metric, self._batch_size, several)
+                sums = self._add(task, state, sums, detached(tensors))
 
             def backward(upstream: Tensor) -> list[Tensor]:
-                return [s * tf.cast(upstream / count, s.dtype) for s in tf.nest.flatten(slopes)]
+                share = upstream / sums.examples
+                return [s * tf.cast(share, s.dtype) for s in tf.nest.flatten(sums.slopes)]
 
-            return total / count, backward
+            return sums.loss / sums.examples, backward
 
-        flat = tf.nest.flatten(sources) if differentiate else []
-        return evaluate(*flat)
+        loss = evaluate(*(tf.nest.flatten(sources) if differentiate else []))
+        if len(others) < len(network.others):
+            return self(sources, others, data, metric, differentiate)
+        return loss
 
-    def _over_dataset(self, dataset: Any, sums: Callable, zeros: Nest) -> Nest:
-        layout, dtype = layout_of(dataset)[0], self._network.dtype
+    def _over_dataset(self, dataset: Any, metric: Any, state: Nest, sums: Sums) -> Sums:
+        task = Task(layout_of(dataset)[0], metric, _WHOLE, several_batches=True)
         cardinality = tf.get_static_value(dataset.cardinality())
         if cardinality in (0, tf.data.INFINITE_CARDINALITY):
             raise ValueError(
@@ -68,70 +93,68 @@ class Evaluator:
             )
         iterator = iter(dataset)
 
-        def body(batch: Any, totals: Nest) -> tuple:
-            flat = [t for t in tf.nest.flatten(batch.get_value()) if t is not None]
-            more = sums(layout, as_arrays((tuple(flat), None, None), dtype)[1])
-            return iterator.get_next_as_optional(), tf.nest.map_structure(tf.add, totals, more)
+        def body(batch: Any, sums: Sums) -> tuple:
+            flat = tuple(t for t in tf.nest.flatten(batch.get_value()) if t is not None)
+            tensors = as_arrays((flat, None, None), self._network.dtype)[1]
+            return iterator.get_next_as_optional(), self._add(task, state, sums, tensors)
 
-        zero = tf.zeros([], dtype)
-        start = [iterator.get_next_as_optional(), (zero, zero, zeros)]
+        start = [iterator.get_next_as_optional(), sums]
         return loop(lambda batch, _: batch.has_value(), body, start)[1]
 
-    def _sums(self, arguments: Nest, layout: Layout, metric: Any, differentiate: bool) -> Nest:
-        """The number of examples, and the sums over them of the loss and of its derivative."""
-        network = self._network
-        sources, others, tensors = arguments
+    def _add(self, task: Task, state: Nest, sums: Sums, tensors: list[Tensor]) -> Sums:
+        any_length = [tf.TensorSpec([None, *t.shape[1:]], t.dtype) for t in tensors]
+        specs = (*specs_of((state, sums)), any_length)
+        key = (repr(specs), task.layout.key, *task[1:])
+        if key not in self._traces:
 
-        def any_length(tensor: Tensor) -> Any:
-            return tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype)
+            def validate(state: Nest, sums: Sums, tensors: list[Tensor]) -> Sums:
+                def body(first: Tensor, sums: Sums) -> tuple:
+                    batch = [tensor[first : first + task.batch_size] for tensor in tensors]
+                    return first + task.batch_size, self._batch(task, *state, sums, batch, first)
 
-        while True:
-            # A trace may meet Keras variables that training did not read.
-            others = others + [tf.convert_to_tensor(v.value) for v in network.others[len(others) :]]
-            specs = (specs_of((sources, others)), [any_length(tensor) for tensor in tensors])
-            key = (repr(specs), layout.key, metric, differentiate)
-            if key not in self._traces:
-                function = self._function(layout, metric, differentiate)
-                self._traces[key] = trace(function, specs, jit_compile=False)[1]
-            if len(others) == len(network.others):
-                break
+                count = tf.shape(tensors[0])[0]
+                return loop(lambda first, _: first < count, body, [0, sums])[1]
+
+            self._traces[key] = trace(validate, specs, jit_compile=False)[1]
         concrete = self._traces[key]
-        vetting.check_closure(network, concrete)
-        flat = tf.nest.flatten((sources, others, tensors))
+        vetting.check_closure(self._network, concrete)
+        flat = tf.nest.flatten((state, sums, tensors))
         return concrete._call_flat(flat, concrete.captured_inputs)
 
-    def _function(self, layout: Layout, metric: Any, differentiate: bool) -> Callable[..., Nest]:
-        network, size = self._network, self._batch_size
-
-        def one_batch(sources: Sources, others: list[Tensor], batch: list[Tensor]) -> Nest:
-            own = sources._replace(data={index: batch[index] for index in sources.data})
-            others = [own.statistics.get(index, other) for index, other in enumerate(others)]
-            loss = network.validation_loss(own.weights, others, layout.pack(batch), metric)
-            count = tf.cast(tf.shape(batch[0])[0], loss.dtype)
-            with vetting.naming_the_layer(network):
-                slopes = derivatives.pull_back(loss, own, count) if differentiate else None
-            return count * loss, slopes
-
-        def validate(state: Nest, tensors: list[Tensor]) -> Nest:
-            (sources, others), count = state, tf.shape(tensors[0])[0]
-
-            def body(first: Tensor, total: Tensor, slopes: Nest) -> tuple:
-                batch = [tensor[first : first + size] for tensor in tensors]
-                loss, own = one_batch(sources, others, batch)
-                if differentiate:
-                    rows = tf.range(first, tf.minimum(first + size, count))[:, None]
-                    data = {
-                        index: tf.tensor_scatter_nd_add(total, rows, own.data[index])
-                        for index, total in slopes.data.items()
-                    }
-                    weights, statistics = tf.nest.map_structure(tf.add, slopes[:2], own[:2])
-                    slopes = Sources(weights, statistics, data)
-                return first + size, total + loss, slopes
-
-            start = (0, tf.zeros([], network.dtype), zeros_like(sources) if differentiate else ())
-            _, total, slopes = tf.while_loop(
-                lambda first, *_: first < count, body, start, parallel_iterations=1
+    def _batch(
+        self,
+        task: Task,
+        sources: Sources,
+        others: list[Tensor],
+        sums: Sums,
+        batch: list[Tensor],
+        first: Tensor,
+    ) -> Sums:
+        network = self._network
+        own = sources._replace(data={index: batch[index] for index in sources.data})
+        current = {**own.statistics, **sums.seeds}
+        others = [current.get(index, other) for index, other in enumerate(others)]
+        loss, moved = network.validation_loss(
+            own.weights, others, task.layout.pack(batch), task.metric
+        )
+        written = [network.others[i].path for i, t in moved.items() if t.dtype.is_floating]
+        if written and task.several_batches:
+            raise ValueError(
+                "A model that carries state from one validation batch to the next must be "
+                f"validated on a single batch. Received: one that writes {written} in inference. "
+                "Pass arrays of at most `batch_size` examples."
             )
-            return tf.cast(count, network.dtype), total, slopes
-
-        return validate
+        count, slopes = tf.shape(batch[0])[0], sums.slopes
+        weight = tf.cast(count, loss.dtype)
+        if slopes:
+            with vetting.naming_the_layer(network):
+                more = derivatives.pull_back(loss, own, weight)
+            rows = first + tf.range(count)[:, None]
+            data = {
+                index: tf.tensor_scatter_nd_add(total, rows, more.data[index])
+                for index, total in slopes.data.items()
+            }
+            weights, statistics = tf.nest.map_structure(tf.add, slopes[:2], more[:2])
+            slopes = Sources(weights, statistics, data)
+        seeds = {index: moved.get(index, seed) for index, seed in sums.seeds.items()}
+        return Sums(sums.examples + weight, sums.loss + weight * loss, slopes, seeds)

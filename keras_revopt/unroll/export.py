@@ -32,16 +32,15 @@ def write(
         )
     unrolling = trainer._current()
     training, validation = map(unrolling.checked, data)
-    given = unrolling.as_tensors(hyperparameters)
+    given = unrolling.as_tensors(hyperparameters, training[0])
     parts = {
         **dict(zip(_PARTS, training, strict=True)),
         **dict(zip([f"{name}_val" for name in _PARTS], validation, strict=True)),
     }
     inputs = {**{name: part for name, part in parts.items() if part is not None}, **given}
+    any_length = _by_name({n: inputs[n] for n in parts if n.endswith("_val") and n in inputs})
     specs = [
-        tf.TensorSpec(
-            [None, *t.shape[1:]] if "_val" in name and name not in given else t.shape, t.dtype, name
-        )
+        tf.TensorSpec([None, *t.shape[1:]] if name in any_length else t.shape, t.dtype, name)
         for name, t in _by_name(inputs).items()
     ]
 

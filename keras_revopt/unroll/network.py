@@ -70,8 +70,8 @@ class Network:
             if self._loss is None:
                 loss = self.model._compute_loss(x, y, prediction, sample_weight, training=True)
             else:
-                values = self._loss(y, prediction, **_pick(named, self._loss_reads))
-                loss = _Mean(values, self.dtype.name)(0.0, prediction, sample_weight)
+                own = _pick(named, self._loss_reads)
+                loss = self._mean(self._loss, y, prediction, sample_weight, own)
                 loss += self._total(self.model.losses)
             terms = [loss]
             if self._penalty is not None:
@@ -83,31 +83,39 @@ class Network:
                     f"Received: a layer that assigns '{variable.path}' when it is called. Use a "
                     "constraint on that variable instead."
                 )
-        updates = {
-            index: tf.ensure_shape(scope.get_current_value(variable), variable.shape)
-            for index, variable in enumerate(self.others)
-            if id(variable) in scope.assigned
-        }
-        return self._total(terms), updates
+        return self._total(terms), self._updates(scope)
 
     def validation_loss(
         self, weights: list[Tensor], others: list[Tensor], batch: Nest, metric: Callable | None
-    ) -> Tensor:
-        """The compiled loss, or the mean of `metric`, in inference mode and without penalties."""
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """The compiled loss or the mean `metric`, in inference mode and without penalties."""
         x, y, sample_weight = batch
         model = self.model
         with self._scope(weights, others) as scope:
             prediction = self._call(x, training=False)
             if metric is not None:
-                values = metric(y, prediction)
-                return _Mean(values, self.dtype.name)(0.0, prediction, sample_weight)
+                return self._mean(metric, y, prediction, sample_weight, {}), self._updates(scope)
             # A model with no compiled loss states its whole loss through `add_loss`.
             added = scope.losses if model._compile_loss is None else []
-            with _swapped(
-                model, "_losses_override", added or [tf.zeros([], keras.config.floatx())]
-            ):
+            nothing = [tf.zeros([], keras.config.floatx())]
+            with _swapped(model, "_losses_override", added or nothing):
                 loss = model._compute_loss(x, y, prediction, sample_weight, training=False)
-            return tf.cast(tf.reduce_mean(loss), self.dtype)
+            return tf.cast(tf.reduce_mean(loss), self.dtype), self._updates(scope)
+
+    def _mean(
+        self, function: Callable, y: Nest, prediction: Nest, sample_weight: Any, named: dict
+    ) -> Tensor:
+        if isinstance(function, keras.losses.Loss):
+            return tf.cast(tf.reduce_mean(function(y, prediction, sample_weight)), self.dtype)
+        values = function(*_aligned(y, prediction), **named)
+        return _Mean(values, self.dtype.name)(0.0, prediction, sample_weight)
+
+    def _updates(self, scope: "_Scope") -> dict[int, Tensor]:
+        return {
+            index: tf.ensure_shape(scope.get_current_value(variable), variable.shape)
+            for index, variable in enumerate(self.others)
+            if id(variable) in scope.assigned
+        }
 
     def _total(self, terms: Nest) -> Tensor:
         sums = (tf.cast(tf.reduce_sum(term), self.dtype) for term in tf.nest.flatten(terms))
@@ -198,6 +206,24 @@ def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         owner.__dict__[name] = before
+
+
+def _aligned(y: Nest, prediction: Nest) -> tuple[Nest, Nest]:
+    """As Keras hands them to a loss, so that `[n]` targets do not broadcast against `[n, 1]`.
+
+    Class labels stay as they are.
+    """
+    targets, outputs = tf.nest.flatten(y), tf.nest.flatten(prediction)
+    if y is None or len(targets) != len(outputs):
+        return y, prediction
+    for index, (target, output) in enumerate(zip(targets, outputs, strict=True)):
+        if output.shape.rank == target.shape.rank + 1 and output.shape[-1] == 1:
+            target = target[..., None]
+        elif target.shape.rank == output.shape.rank + 1 and target.shape[-1] == 1:
+            target = target[..., 0]
+        alike = target.shape.is_compatible_with(output.shape)
+        targets[index] = tf.cast(target, output.dtype) if alike else target
+    return tf.nest.pack_sequence_as(y, targets), prediction
 
 
 def _gathered(*shards: Tensor) -> Tensor:

@@ -66,6 +66,7 @@ class Recording:
         self._dtypes = [dtype if spec.dtype.is_floating else spec.dtype for spec in specs]
         self._shapes: list[tuple] = []
         self._places: list[tuple[int, int]] = []  # each step's kind of shape, and file offset
+        self.extremes: list[list] = [[] for _ in specs]  # of each tensor
         self._offsets: dict[tuple, int] = {}
         passes = 0
         while passes != epochs and len(self._places) != steps:
@@ -111,6 +112,9 @@ class Recording:
         if key not in self._offsets:
             self._offsets[key] = self._file.tell()
             self._file.write(content)
+            for extremes, array in zip(self.extremes, arrays, strict=True):
+                seen = [*extremes, array.min(initial=0), array.max(initial=0)]
+                extremes[:] = min(seen), max(seen)
         self._places.append((self._shapes.index(shapes), self._offsets[key]))
 
     def _read(self, first: int) -> list[np.ndarray]:

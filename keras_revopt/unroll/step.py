@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_revopt.rules import WEIGHT
-from keras_revopt.unroll import derivatives, vetting
+from keras_revopt.unroll import derivatives, indices, vetting
 from keras_revopt.unroll.batches import Batches
 from keras_revopt.unroll.network import STEP
 from keras_revopt.unroll.program import Nest, Program, Tensor, zeros_like
@@ -107,6 +107,10 @@ class Step:
                 break
             network.devices, self.gradient = devices, Program(self._gradient, jit_compile=True)
         self.traced = concrete
+        count = len(tf.nest.flatten((weights, example)))
+        self.ranges = indices.ranges_of(
+            network, concrete, concrete.inputs[:count][-len(example.batch) :]
+        )
         self.survey = vetting.survey(network, concrete, (weights, example))
         if self.survey.unknown:
             check_second_derivatives(network, self.loss, weights, example, self.watched)

@@ -155,7 +155,7 @@ class UnrolledTrainer:
         )
         validation = unrolling.checked(validation)
         metrics = {name: arguments.metric_of(metric) for name, metric in (metrics or {}).items()}
-        given = unrolling.as_tensors(hyperparameters)
+        given = unrolling.as_tensors(hyperparameters, data[0])
         with only_tape(persistent=bool(metrics)) as tape:
             # Copies, so that two names for one tensor each get their own derivative.
             given = tf.nest.map_structure(tf.identity, given)

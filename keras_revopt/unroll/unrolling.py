@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from keras_revopt.unroll import arguments, hyperparameters, run, vetting
+from keras_revopt.unroll import arguments, hyperparameters, indices, run, vetting
 from keras_revopt.unroll.batches import Batches, Rows, as_arrays
 from keras_revopt.unroll.evaluation import Evaluator, Sources
 from keras_revopt.unroll.hyperparameters import as_float, as_floats
@@ -20,7 +20,7 @@ from keras_revopt.unroll.program import Nest, Tensor, specs_of
 from keras_revopt.unroll.recording import Recording
 from keras_revopt.unroll.results import TrainedState
 from keras_revopt.unroll.step import Constants, Step, floats
-from keras_revopt.unroll.update import Update
+from keras_revopt.unroll.update import CLIPS, Update, optimizer_of
 
 logger = logging.getLogger(__name__)
 _own_tape = ContextVar("own_tape", default=False)
@@ -40,11 +40,26 @@ class Unrolling:
         self._check_plan(Update(self.network, ()))
 
     def is_stale(self) -> bool:
-        return list(map(id, self._parts())) != list(map(id, self._made_for))
+        now, then = (
+            [part if isinstance(part, float | int) else id(part) for part in parts]
+            for parts in (self._parts(), self._made_for)
+        )
+        return now != then
 
     def _parts(self) -> list[Any]:
+        """What a trace takes as fixed, such as a dropout rate or a `Normalization`'s mean."""
         model = self.network.model
-        return [model.optimizer, model._compile_loss, *model.trainable_variables]
+        arguments.check_model(model)
+        optimizer = optimizer_of(model)
+        switches = [bool(getattr(optimizer, name, 0)) for name in ("weight_decay", *CLIPS)]
+        constants = [
+            value
+            for layer in model._flatten_layers()
+            for value in vars(layer).values()
+            if isinstance(value, float | tf.__internal__.EagerTensor)
+        ]
+        switches.append(getattr(optimizer, "momentum", 0) != 0)
+        return [optimizer, model._compile_loss, *model.trainable_variables, *switches, *constants]
 
     def _check_plan(self, update: Update) -> None:
         options = self.options
@@ -67,13 +82,15 @@ class Unrolling:
         layout, flat = as_arrays(data, self._data_dtype)
         return layout.pack(flat)
 
-    def as_tensors(self, given: Any) -> dict[str, Nest]:
+    def as_tensors(self, given: Any, x: Any) -> dict[str, Nest]:
         def convert(name: str, value: Any) -> Nest:
             if name in ("x", "y", "sample_weight"):
                 return tf.nest.map_structure(lambda part: as_float(part, self._data_dtype), value)
             if name == "initial_weights" or name in self.network.names:
                 return as_floats(value, self.network.dtype)
-            return hyperparameters.as_given(name, value, self.network.dtype, self.options.steps)
+            scheduled = isinstance(value, keras.optimizers.schedules.LearningRateSchedule)
+            steps = self.options.steps or (self.steps_for(x) if scheduled else None)
+            return hyperparameters.as_given(name, value, self.network.dtype, steps)
 
         return {name: convert(name, value) for name, value in arguments.dictionary(given).items()}
 
@@ -121,6 +138,10 @@ class Unrolling:
             runner = self._runners[key] = run.Runner(step, options.strategy, options.memory_budget)
         job = Job(weights, constants(), window, watched)
         vetting.check_closure(network, step.traced)
+        if isinstance(source, Recording):
+            indices.check(step.ranges, source.extremes)
+        else:
+            indices.check(step.ranges, [None if tf.is_symbolic_tensor(t) else t for t in source])
         this_run = run.Run(runner, job, keep=_is_watched((weights, tables, named, watched)))
         outcome = this_run.differentiable()
         others = [outcome.moving.get(i, other) for i, other in enumerate(job.constants.others)]

@@ -43,7 +43,9 @@ def test_resuming_repeats_an_unbroken_descent(trainer, tmp_path):
     again = descend(trainer, 6, reseed=True, directory=tmp_path)
     assert float(trainer.evaluate(again.state, *VALIDATION)) == whole.loss
     with pytest.raises(ValueError, match="arguments that started it"):
-        descend(trainer, 6, {**START, "momentum": 0.6}, directory=tmp_path)
+        descend(trainer, 6, {**START, "momentum": 0.6}, reseed=True, directory=tmp_path)
+    with pytest.raises(ValueError, match="arguments that started it"):
+        kr.descend(trainer, VALIDATION, DATA, START, 6, reseed=True, directory=tmp_path)
 
 
 def test_a_stored_descent_of_format_1_resumes(trainer, tmp_path):

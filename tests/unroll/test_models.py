@@ -186,6 +186,25 @@ def test_state_that_training_reads_is_recomputed_and_differentiated():
             kr.UnrolledTrainer(model, 6, 8, strategy="reversible").train(*data)
 
 
+def test_a_model_that_draws_in_inference_validates_as_in_keras():
+    class Noisy(layers.GaussianNoise):
+        def call(self, inputs):
+            outputs = super().call(inputs, training=True)
+            self.add_loss(keras.ops.mean(outputs**2))
+            return outputs
+
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(2), Noisy(1.0)])
+    x, _ = regression()
+    model.compile("sgd")
+    trainer = kr.UnrolledTrainer(model, 2, 4, jit_compile=False)
+    state = trainer.train(x)
+    state.apply_to(model)
+    found = [
+        trainer.evaluate(state, d) for d in (x, tf.data.Dataset.from_tensor_slices(x).batch(4))
+    ]
+    np.testing.assert_allclose(found, model.evaluate(x, batch_size=4, verbose=0), rtol=1e-5)
+
+
 @tf.custom_gradient
 def cube_without_curvature(x):
     slope = tf.raw_ops.Bitcast(input=tf.bitcast(3 * x**2, tf.int32), type=tf.float32)
@@ -204,6 +223,16 @@ def test_what_cannot_be_made_right_is_refused_by_name(function, message):
     model = small_net(middle=[layers.Lambda(function, name="odd_one")])
     with pytest.raises(ValueError, match=f"layer 'odd_one'.*{message}"):
         kr.UnrolledTrainer(model, 3, 8).train(*regression())
+
+
+def test_a_token_or_label_out_of_range_is_refused():
+    model, loss, (x, y) = classifier(TOKENS, layers.Embedding(7, 2, name="words"), layers.Flatten())
+    model.compile("sgd", loss)
+    trainer = kr.UnrolledTrainer(model, 2, 4)
+    with pytest.raises(ValueError, match=r"layer 'words'.*0 to 6\. Received: 7"):
+        trainer.train(np.where(x == 3, 7, x), y)
+    with pytest.raises(ValueError, match=r"the loss.*0 to 2\. Received: -1"):
+        trainer.train(tf.data.Dataset.from_tensor_slices((x, y - 1)).batch(4))
 
 
 def test_a_layer_that_assigns_its_kernel_is_refused():

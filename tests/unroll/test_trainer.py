@@ -13,7 +13,7 @@ import tensorflow as tf
 import keras_revopt as kr
 from keras_revopt.unroll import program, vetting
 from keras_revopt.unroll.batches import Layout, Rows
-from tests.unroll.references import distance, flat, regression, small_net
+from tests.unroll.references import check_against_fit, distance, flat, regression, small_net
 
 DATA, VALIDATION = regression(), regression(seed=1)
 
@@ -127,6 +127,33 @@ def test_compiling_the_model_again_is_noticed():
     model.layers[0].trainable = False
     model.compile(keras.optimizers.SGD(0.0), "mse")
     assert distance(trainer.train(*DATA).weights, model.layers[1].get_weights()) == 0
+
+
+def test_adapting_a_layer_and_clipping_later_are_noticed():
+    model = small_net(middle=[keras.layers.Normalization()])
+    trainer = kr.UnrolledTrainer(model, 3, 8, shuffle=False, jit_compile=False)
+    trainer.train(*DATA)
+    model.layers[1].adapt(regression(width=6)[0] * 3)
+    model.optimizer.clipnorm = 0.01
+    check_against_fit(model, trainer.train(*DATA), DATA, 8, 1, tolerance=1e-3)
+
+
+def test_flat_targets_and_validation_batches_are_taken_as_keras_takes_them():
+    def squared(y, prediction):
+        return tf.reduce_mean(tf.square(y - prediction), -1)
+
+    model, data = (
+        keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)]),
+        (DATA[0], np.arange(24)),
+    )
+    model.compile("sgd", keras.losses.MeanSquaredError("sum"))
+    trainer = kr.UnrolledTrainer(model, epochs=1, batch_size=4, jit_compile=False, loss=squared)
+    dataset = tf.data.Dataset.from_tensor_slices(data).batch(12)
+    rates = {"learning_rate": keras.optimizers.schedules.CosineDecay(0.1, 6)}
+    result = trainer.hypergradients(data, dataset, rates, metrics={"squared": squared})
+    result.state.apply_to(model)
+    assert distance(result.loss, model.evaluate(dataset, verbose=0)) < 1e-5
+    assert distance(result.metrics["squared"].loss, result.loss / 12) < 1e-5
 
 
 def test_an_export_gives_hypergradients_with_tensorflow_alone(trainer, tmp_path):
