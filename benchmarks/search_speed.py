@@ -124,13 +124,17 @@ def suggestions(args):
     problem = benchmarks.PROBLEMS[args.problem or "hartmann6"]
     ours = StudySearcher(problem, 0)
     seconds = [timed_trial(ours, problem) for _ in range(500)]
-    optuna_seconds(problem, ours.study.trials[:10])  # its first call
+    beside = "optuna" in args.peers
+    if beside:
+        optuna_seconds(problem, ours.study.trials[:10])  # its first call
     rows = []
     for start, end in itertools.pairwise([10, 50, 100, 200, 300, 400, 500]):
-        peer = optuna_seconds(problem, ours.study.trials[: (start + end) // 2])
         figures = [summary(seconds[start:end]) for summary in (np.median, np.mean, np.max)]
-        rows.append([f"{start + 1} to {end}", *(f"{1000 * s:.0f} ms" for s in [*figures, peer])])
-    print(markdown([f"Trials of {problem.name}", "Median", "Mean", "Slowest", "Optuna"], rows))
+        if beside:
+            figures.append(optuna_seconds(problem, ours.study.trials[: (start + end) // 2]))
+        rows.append([f"{start + 1} to {end}", *(f"{1000 * s:.0f} ms" for s in figures)])
+    header = [f"Trials of {problem.name}", "Median", "Mean", "Slowest", *["Optuna"] * beside]
+    print(markdown(header, rows))
 
 
 def timed_trial(searcher, problem):
@@ -157,28 +161,31 @@ def optuna_seconds(problem, trials):
         return np.median([timed_trial(peer, problem) for _ in range(5)])
 
 
-def timed_with_gradients(settings, trials):
-    """Each suggestion's seconds, on a rippled bowl whose every derivative is told."""
-    study, seconds = kr.Study(floats([(-1, 1)] * settings), {"loss": "min"}, seed=0), []
-    for _ in range(trials):
-        began = time.process_time()
-        (trial,) = study.ask()
-        seconds.append(time.process_time() - began)
-        x = np.array(list(trial.parameters.values())) - off_centre(settings)
-        slopes = dict(zip(trial.parameters, 2 * x + np.sin(6 * x), strict=True))
-        study.tell(trial, {"loss": np.sum(x**2 + (1 - np.cos(6 * x)) / 6)}, {"loss": slopes})
-    return seconds
+def rippled_bowl(parameters):
+    """The metrics and every derivative."""
+    x = np.array(list(parameters.values())) - off_centre(len(parameters))
+    slopes = dict(zip(parameters, 2 * x + np.sin(6 * x), strict=True))
+    return {"loss": np.sum(x**2 + (1 - np.cos(6 * x)) / 6)}, {"loss": slopes}
 
 
 def gradients(args):
-    rows = []
-    for settings, trials in (12, 20), (20, 50), (50, 200):
-        seconds, _, before, after = in_fresh_process(OURS, timed_with_gradients, settings, trials)
-        last = seconds[-trials // 4 :]
-        times = (f"{s:.2f} s" for s in (np.median(last), max(last), max(seconds), sum(seconds)))
-        rows.append([f"{trials} trials of {settings} settings", *times, f"{after - before:.0f} MB"])
-    header = ["Median, last quarter", "Slowest, last quarter", "Slowest", "In all", "Added memory"]
-    print(markdown(["With gradients", *header], rows))
+    """Six suggestions after random results. The first fits from nothing, and may trace."""
+    importlib.import_module(IMPORTS[OURS][0])
+    rows, before = [], peak_megabytes()
+    for settings, trials in (20, 50), (50, 200):
+        study, seconds = kr.Study(floats([(-1, 1)] * settings), {"loss": "min"}, seed=0), []
+        for parameters in study.space.decode(study.space.sample(trials, 0)):
+            study.attach(parameters, *rippled_bowl(parameters))
+        for _ in range(6):
+            began = time.process_time()
+            (trial,) = study.ask()
+            seconds.append(time.process_time() - began)
+            study.tell(trial, *rippled_bowl(trial.parameters))
+        times = (f"{s:.2f} s" for s in (seconds[0], np.median(seconds[1:]), max(seconds[1:])))
+        memory = f"{peak_megabytes() - before:.0f} MB"
+        rows.append([f"{trials} trials of {settings} settings", *times, memory])
+    header = ["With gradients", "First", "Median of the next five", "Slowest", "Added memory"]
+    print(markdown(header, rows))
 
 
 if __name__ == "__main__":
