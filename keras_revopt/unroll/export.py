@@ -53,10 +53,13 @@ def write(
         (x, y, sample_weight), validation, values = unflattened(flat)
         with only_tape():  # so that nothing is kept
             state = trainer.train(x, y, values, sample_weight)
-            return {"loss": trainer.evaluate(state, *validation), "diverged_at": state.diverged_at}
+            value = trainer.evaluate(state, *validation)
+        _drop_custom_gradients()
+        return {"loss": value, "diverged_at": state.diverged_at}
 
     def hypergradients(*flat: Tensor) -> dict[str, Tensor]:
         result = trainer.hypergradients(*unflattened(flat))
+        _drop_custom_gradients()
         return {
             "loss": result.loss,
             "diverged_at": result.diverged_at,
@@ -71,6 +74,13 @@ def write(
         archive.add_endpoint(signature.__name__, function)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     archive.write_out(os.fspath(path), options, verbose=False)
+
+
+def _drop_custom_gradients() -> None:
+    """They have done their work, and TensorFlow would warn of each at every load."""
+    for operation in tf.compat.v1.get_default_graph().get_operations():
+        if "_gradient_op_type" in operation.node_def.attr:
+            operation._clear_attr("_gradient_op_type")
 
 
 def _by_name(nest: dict[str, Any]) -> dict[str, Tensor]:

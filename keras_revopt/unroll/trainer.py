@@ -15,6 +15,8 @@ from keras_revopt.unroll.unrolling import Unrolling, only_tape
 
 INITIAL_WEIGHTS = "initial_weights"
 DATA = ("x", "y", "sample_weight")
+# Inside a user's `tf.function`, AutoGraph would spend seconds rewriting this package.
+_as_written = tf.autograph.experimental.do_not_convert
 
 
 class UnrolledTrainer:
@@ -88,6 +90,7 @@ class UnrolledTrainer:
         """How many steps a run on `x` takes: `steps`, or what `epochs` comes to."""
         return self._current().steps_for(x)
 
+    @_as_written
     def train(
         self,
         x: Any,
@@ -112,6 +115,7 @@ class UnrolledTrainer:
         data = (x, y, sample_weight)
         return self._current().train(*_merged(data, hyperparameters, initial_weights), seed)[0]
 
+    @_as_written
     def evaluate(
         self,
         state: TrainedState,
@@ -129,6 +133,7 @@ class UnrolledTrainer:
         """
         return self._current().evaluate(state, (x, y, sample_weight), arguments.metric_of(metric))
 
+    @_as_written
     def hypergradients(
         self,
         training_data: Any,

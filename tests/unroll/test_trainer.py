@@ -169,7 +169,9 @@ loaded, inputs = tf.saved_model.load("trainer"), dict(np.load("inputs.npz"))
 alone = loaded.signatures["loss"](**inputs)["loss"]
 np.savez("outputs.npz", alone=alone, **loaded.signatures["hypergradients"](**inputs))
 """
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    command = [sys.executable, "-c", script]
+    log = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True).stderr
+    assert b"custom gradients" not in log
     found, expected = (
         np.load(tmp_path / "outputs.npz"),
         trainer.hypergradients(DATA, VALIDATION, values),
