@@ -39,7 +39,7 @@ IMPORTS = {
 }
 SLOW = {"ax", "keras-tuner"}
 # A problem, the lengths at which its search is timed, and how long the slow peers run.
-SEARCHES = [("branin", [30], 30), ("hartmann6", [60, 100], 0)]
+SEARCHES = [("branin", [30], 30), ("hartmann6", [60, 100], 60)]
 LENGTHS = 10, 20, 200
 
 

@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -20,3 +21,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def mirrored():
+    """One for all tests: a second strategy would reuse the first's collective keys, and clash."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])

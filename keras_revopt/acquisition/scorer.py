@@ -125,7 +125,8 @@ def _plan(
     base = base_samples(len(fits) * (q + len(kept)), acquisition.draws)
     base = base.reshape(-1, len(fits), acquisition.draws).swapaxes(0, 1).copy()
     if support is not None:
-        base[:, :q], base[:, q:] = 0.0, rng.standard_normal(base[:, q:].shape)
+        # The candidate's own number adds the variance that the support leaves unexplained.
+        base = rng.standard_normal(base.shape)
     samplers, drawn = zip(
         *(anchor(f, j, b[q:], b[:q]) for f, j, b in zip(fits, joints, base, strict=True)),
         strict=True,

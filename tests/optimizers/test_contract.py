@@ -133,8 +133,8 @@ def test_fit_gives_keras_numbers_with_a_frozen_layer(name, history, compiling):
 
 
 @pytest.mark.parametrize(("name", "history"), [("adamw", None), ("momentum", 10)])
-def test_mirrored_training_gives_keras_numbers_and_rewinds(name, history):
-    strategy, batches = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), batches_of(4)
+def test_mirrored_training_gives_keras_numbers_and_rewinds(name, history, mirrored):
+    strategy, batches = mirrored, batches_of(4)
     with strategy.scope():
         model, twin = model_with(ours(name, history=history)), model_with(stock(name))
     earlier = state_of(fit(model, batches[:2]))

@@ -164,17 +164,16 @@ def test_an_oversized_model_fails_its_trial(tmp_path):
         make(tmp_path, max_model_size=3).search(**DATA, verbose=0)
 
 
-def test_it_trains_under_a_distribution_strategy(tmp_path):
+def test_it_trains_under_a_distribution_strategy(mirrored, tmp_path):
     def graph_mode(hp):
         model = build(hp)
         model.run_eagerly = False
         return model
 
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    tuner = make(tmp_path, graph_mode, max_trials=1, distribution_strategy=strategy)
+    tuner = make(tmp_path, graph_mode, max_trials=1, distribution_strategy=mirrored)
     tuner.search(**DATA, verbose=0)
     (model,) = tuner.get_best_models()
     kernel, bias = model.get_weights()
-    assert model.distribute_strategy is strategy
+    assert model.distribute_strategy is mirrored
     loss = np.mean((X @ kernel + bias - Y) ** 2)
     assert tuner.study.best().metrics["val_loss"] == pytest.approx(loss, rel=1e-4)

@@ -137,14 +137,13 @@ def test_executions_datasets_and_a_tuned_length(tmp_path):
     assert trial.standard_errors["val_loss"] > 0 > trial.gradients["val_loss"]["rate"]
 
 
-def test_a_distribution_strategy_and_a_validation_split(tmp_path):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    tuner = make(tmp_path, distribution_strategy=strategy, epochs=None)
+def test_a_distribution_strategy_and_a_validation_split(mirrored, tmp_path):
+    tuner = make(tmp_path, distribution_strategy=mirrored, epochs=None)
     x, y = np.r_[X, X_VAL], np.r_[Y, regression.Y_VAL]
     tuner.search(x, y, validation_split=0.5, steps=6, verbose=0)
     for trial in tuner.study.trials:
         check(trial)
-    assert check_best_model(tuner).distribute_strategy is strategy
+    assert check_best_model(tuner).distribute_strategy is mirrored
 
 
 def test_a_schedule_that_takes_one_step_at_a_time_is_followed(tmp_path):

@@ -171,12 +171,11 @@ def test_a_dataset_that_cannot_be_replayed_is_refused():
         trainer.train(batch for batch in [regression(8)])
 
 
-def test_two_devices_share_each_batch_and_match_one():
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+def test_two_devices_share_each_batch_and_match_one(mirrored):
     values = {"learning_rate": np.full(9, 0.05), "sample_weight": np.linspace(0, 2, 24)}
     alone = kr.UnrolledTrainer(small_net(kernel_regularizer="l2"), 9, 7, jit_compile=False)
     expected = alone.hypergradients(DATA, VALIDATION, values)
-    with strategy.scope():
+    with mirrored.scope():
         trainer = kr.UnrolledTrainer(small_net(kernel_regularizer="l2"), 9, 7)
         result = trainer.hypergradients(DATA, VALIDATION, values)
         result.state.apply_to(trainer.model)
