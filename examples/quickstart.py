@@ -1,6 +1,9 @@
 """Tunes a classifier of scikit-learn's digits with hypergradients, trains it and exports it."""
 
+import os
 import tempfile
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow's notes on the hardware
 
 import keras
 import tensorflow as tf

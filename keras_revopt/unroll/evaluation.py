@@ -110,7 +110,7 @@ class Evaluator:
             def validate(state: Nest, sums: Sums, tensors: list[Tensor]) -> Sums:
                 def body(first: Tensor, sums: Sums) -> tuple:
                     batch = [tensor[first : first + task.batch_size] for tensor in tensors]
-                    return first + task.batch_size, self._batch(task, *state, sums, batch, first)
+                    return first + task.batch_size, self._batch(task, state, sums, batch, first)
 
                 count = tf.shape(tensors[0])[0]
                 return loop(lambda first, _: first < count, body, [0, sums])[1]
@@ -124,13 +124,12 @@ class Evaluator:
     def _batch(
         self,
         task: Task,
-        sources: Sources,
-        others: list[Tensor],
+        state: Nest,
         sums: Sums,
         batch: list[Tensor],
         first: Tensor,
     ) -> Sums:
-        network = self._network
+        network, (sources, others) = self._network, state
         own = sources._replace(data={index: batch[index] for index in sources.data})
         current = {**own.statistics, **sums.seeds}
         others = [current.get(index, other) for index, other in enumerate(others)]
