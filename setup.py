@@ -23,7 +23,7 @@ setup(
         "keras>=3.16,<3.17",
         "keras-tuner>=1.4.8,<1.5",
         "tensorflow-probability[tf]>=0.25",
-        "numpy>=2.0",
+        "numpy>=2.0,<2.5",  # TensorFlow 2.22 fails to import beside the newest
         "scipy>=1.15",
         "rich>=13.7",
         "threadpoolctl>=3.5",
