@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_revopt.unroll.program import Nest, Tensor
 
+PARTS = ("x", "y", "sample_weight")
 _SHUFFLE_ROUNDS = 3
 
 Use = Callable[[list[Tensor], Tensor | None], Nest]

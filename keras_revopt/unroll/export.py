@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any
 import keras
 import tensorflow as tf
 
-from keras_revopt.unroll.batches import unpack
+from keras_revopt.unroll.batches import PARTS, unpack
 from keras_revopt.unroll.program import Tensor
 from keras_revopt.unroll.unrolling import only_tape
 
 if TYPE_CHECKING:
     from keras_revopt.unroll.trainer import UnrolledTrainer
-
-_PARTS = ("x", "y", "sample_weight")
 
 
 def write(
@@ -34,8 +32,8 @@ def write(
     training, validation = map(unrolling.checked, data)
     given = unrolling.as_tensors(hyperparameters, training[0])
     parts = {
-        **dict(zip(_PARTS, training, strict=True)),
-        **dict(zip([f"{name}_val" for name in _PARTS], validation, strict=True)),
+        **dict(zip(PARTS, training, strict=True)),
+        **dict(zip([f"{name}_val" for name in PARTS], validation, strict=True)),
     }
     inputs = {**{name: part for name, part in parts.items() if part is not None}, **given}
     any_length = _by_name({n: inputs[n] for n in parts if n.endswith("_val") and n in inputs})
@@ -46,7 +44,7 @@ def write(
 
     def unflattened(flat: tuple) -> tuple[tuple, tuple, dict[str, Any]]:
         values = tf.nest.pack_sequence_as(inputs, flat)
-        training, validation = (tuple(values.get(n + end) for n in _PARTS) for end in ("", "_val"))
+        training, validation = (tuple(values.get(n + end) for n in PARTS) for end in ("", "_val"))
         return training, validation, {name: values[name] for name in given}
 
     def loss(*flat: Tensor) -> dict[str, Tensor]:

@@ -43,6 +43,10 @@ class Runner:
     def stored_passes(self, plan: Plan, job: Job) -> Passes:
         return Passes(self.stored(plan.chunk), plan, job)
 
+    def spare_passes(self, job: Job) -> Passes:
+        """For when exact reversal fails."""
+        return self.stored_passes(self.planner.fallback(self.budget), job)
+
 
 class Run:
     """One call of the trainer.
@@ -92,23 +96,24 @@ class Run:
         )
         return outcome._replace(weights=weights, moving={**outcome.moving, **statistics})
 
+    @property
+    def _exact(self) -> bool:
+        return self._passes.plan.chunk is None
+
     def _forward(self) -> Outcome:
-        runner = self._runner
         outcome: Any
         self._passes, suits = self._planned()
-        self._exact = self._passes.plan.chunk is None
         if not self._exact:
             outcome = self._passes.forward(self._keep)[0]
         elif tf.executing_eagerly():
             outcome, sound = self._passes.forward(self._keep) if suits else (None, False)
             if not sound:
-                outcome = self._fall_back("fixed point does not suit this run").forward(self._keep)[
-                    0
-                ]
+                spare = self._fall_back("fixed point does not suit this run")
+                outcome = spare.forward(self._keep)[0]
         else:
             outcome, sound = self._passes.forward(self._keep)
             self._sound = sound & suits
-            spare = runner.stored_passes(runner.planner.fallback(runner.budget), self._job)
+            spare = self._runner.spare_passes(self._job)
             outcome = tf.cond(self._sound, lambda: outcome, lambda: spare.forward(keep=False)[0])
         self.strategy, self.bytes_kept = self._passes.plan.strategy, outcome.bytes_kept
         spoiled = tf.where(outcome.diverged_at < 0, 1.0, np.nan)
@@ -132,7 +137,7 @@ class Run:
             lambda: self._passes.backward(*ends),
             lambda: (self._nothing(ends), tf.constant(False)),
         )
-        spare = runner.stored_passes(runner.planner.fallback(runner.budget), self._job)
+        spare = self._runner.spare_passes(self._job)
         return tf.cond(arrived, lambda: adjoint, lambda: spare.backward(*ends)[0])
 
     def _planned(self) -> tuple[Passes, Tensor]:
@@ -159,10 +164,8 @@ class Run:
         return Passes(runner.exact, plan, job, scales), suits
 
     def _fall_back(self, reason: str) -> Passes:
-        runner = self._runner
         logger.info("Recomputing from snapshots, since %s.", reason)
-        self._passes = runner.stored_passes(runner.planner.fallback(runner.budget), self._job)
-        self._exact = False
+        self._passes = self._runner.spare_passes(self._job)
         return self._passes
 
     def _nothing(self, ends: Nest) -> Adjoint:

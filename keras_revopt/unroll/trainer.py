@@ -8,13 +8,12 @@ import keras
 import tensorflow as tf
 
 from keras_revopt.unroll import arguments, export
-from keras_revopt.unroll.batches import unpack
+from keras_revopt.unroll.batches import PARTS, unpack
 from keras_revopt.unroll.program import Tensor
 from keras_revopt.unroll.results import Hypergradients, TrainedState
 from keras_revopt.unroll.unrolling import Unrolling, only_tape
 
 INITIAL_WEIGHTS = "initial_weights"
-DATA = ("x", "y", "sample_weight")
 # Inside a user's `tf.function`, AutoGraph would spend seconds rewriting this package.
 _as_written = tf.autograph.experimental.do_not_convert
 
@@ -206,6 +205,6 @@ class UnrolledTrainer:
 def _merged(data: tuple, hyperparameters: Any, initial_weights: Any) -> tuple[tuple, Any, Any]:
     """Takes the data and initial weights out of the hyperparameters."""
     rest = dict(arguments.dictionary(hyperparameters))
-    data = tuple(rest.pop(name, part) for name, part in zip(DATA, data, strict=True))
+    data = tuple(rest.pop(name, part) for name, part in zip(PARTS, data, strict=True))
     initial_weights = rest.pop(INITIAL_WEIGHTS, initial_weights)
     return data, rest, initial_weights

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 
 from keras_revopt.unroll import arguments, hyperparameters, indices, run, vetting
-from keras_revopt.unroll.batches import Batches, Rows, as_arrays
+from keras_revopt.unroll.batches import PARTS, Batches, Rows, as_arrays
 from keras_revopt.unroll.evaluation import Evaluator, Sources
 from keras_revopt.unroll.hyperparameters import as_float, as_floats
 from keras_revopt.unroll.network import Network
@@ -84,7 +84,7 @@ class Unrolling:
 
     def as_tensors(self, given: Any, x: Any) -> dict[str, Nest]:
         def convert(name: str, value: Any) -> Nest:
-            if name in ("x", "y", "sample_weight"):
+            if name in PARTS:
                 return tf.nest.map_structure(lambda part: as_float(part, self._data_dtype), value)
             if name == "initial_weights" or name in self.network.names:
                 return as_floats(value, self.network.dtype)
