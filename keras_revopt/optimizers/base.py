@@ -28,7 +28,7 @@ from keras_revopt.optimizers.sheets import Sheet, sheets_of
 from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Add, Rule, Values
 
 # Keras leaves XLA off on a CPU. From this size on, one fused pass repays its compiling.
-_WORTH_FUSING = 2**18
+_WORTH_FUSING = 2**17
 _across_replicas = tf.__internal__.distribute.interim.maybe_merge_call
 _Schedule = keras.optimizers.schedules.LearningRateSchedule
 
