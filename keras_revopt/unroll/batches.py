@@ -133,7 +133,9 @@ def _as_tensors(part: Any, dtype: Any) -> Nest:
                 "`tf.data.Dataset.from_generator`."
             )
         part = np.asarray(part)
-        if part.dtype.kind == "f":
+        # A table whose columns mix floats and booleans comes as objects.
+        is_mixed = part.dtype == object and not any(isinstance(v, str | bytes) for v in part.flat)
+        if part.dtype.kind == "f" or is_mixed:
             part = part.astype(dtype.as_numpy_dtype, copy=False)
         with tf.init_scope():  # or a graph would hold a copy as a constant
             return tf.convert_to_tensor(part)

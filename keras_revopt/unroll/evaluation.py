@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_revopt.unroll import derivatives, vetting
+from keras_revopt.unroll import derivatives, indices, vetting
 from keras_revopt.unroll.batches import Layout, as_arrays
 from keras_revopt.unroll.network import Network
 from keras_revopt.unroll.program import Nest, Tensor, loop, specs_of, trace, zeros_like
+from keras_revopt.unroll.randomness import draw_as_plain_graphs_do
 from keras_revopt.unroll.recording import layout_of
 from keras_revopt.unroll.run import detached
 
 _WHOLE = 2**30  # a batch size that leaves a dataset's batches as they are
+_REPAYS_COMPILING = 16  # batches
 
 
 class Sources(NamedTuple):
@@ -37,14 +39,20 @@ class Task(NamedTuple):
     metric: Callable | None
     batch_size: int
     several_batches: bool
+    compiled: bool = False  # then every batch is full
 
 
 class Evaluator:
-    """Takes each batch's derivative as it goes, so that memory does not grow with the data."""
+    """Takes each batch's derivative as it goes, so that memory does not grow with the data.
+
+    Attributes:
+        worth_compiling: Whether a plain graph runs this model many times slower than XLA does.
+    """
 
     def __init__(self, network: Network, batch_size: int) -> None:
         self._network, self._batch_size = network, batch_size
-        self._traces: dict[tuple, Any] = {}
+        self._traces: dict[tuple, tuple[Any, list[indices.Range]]] = {}
+        self.worth_compiling = False
 
     def __call__(
         self,
@@ -67,10 +75,7 @@ class Evaluator:
             if isinstance(data, tf.data.Dataset):
                 sums = self._over_dataset(data, metric, state, sums)
             else:
-                layout, tensors = data
-                several = (tensors[0].shape[0] or _WHOLE) > self._batch_size
-                task = Task(layout, metric, self._batch_size, several)
-                sums = self._add(task, state, sums, detached(tensors))
+                sums = self._over_arrays(data[0], detached(data[1]), metric, state, sums)
 
             def backward(upstream: Tensor) -> list[Tensor]:
                 share = upstream / sums.examples
@@ -82,6 +87,17 @@ class Evaluator:
         if len(others) < len(network.others):
             return self(sources, others, data, metric, differentiate)
         return loss
+
+    def _over_arrays(
+        self, layout: Layout, tensors: list[Tensor], metric: Any, state: Nest, sums: Sums
+    ) -> Sums:
+        count, size, first = tensors[0].shape[0], self._batch_size, 0
+        task = Task(layout, metric, size, several_batches=(count or _WHOLE) > size)
+        if self.worth_compiling and (count or 0) >= _REPAYS_COMPILING * size:
+            compiled = task._replace(compiled=True)
+            if self._trace(compiled, state, sums, tensors)[0] is not None:
+                sums, first = self._add(compiled, state, sums, tensors), count - count % size
+        return sums if first == count else self._add(task, state, sums, tensors, first)
 
     def _over_dataset(self, dataset: Any, metric: Any, state: Nest, sums: Sums) -> Sums:
         task = Task(layout_of(dataset)[0], metric, _WHOLE, several_batches=True)
@@ -101,25 +117,44 @@ class Evaluator:
         start = [iterator.get_next_as_optional(), sums]
         return loop(lambda batch, _: batch.has_value(), body, start)[1]
 
-    def _add(self, task: Task, state: Nest, sums: Sums, tensors: list[Tensor]) -> Sums:
-        any_length = [tf.TensorSpec([None, *t.shape[1:]], t.dtype) for t in tensors]
-        specs = (*specs_of((state, sums)), any_length)
-        key = (repr(specs), task.layout.key, *task[1:])
-        if key not in self._traces:
-
-            def validate(state: Nest, sums: Sums, tensors: list[Tensor]) -> Sums:
-                def body(first: Tensor, sums: Sums) -> tuple:
-                    batch = [tensor[first : first + task.batch_size] for tensor in tensors]
-                    return first + task.batch_size, self._batch(task, state, sums, batch, first)
-
-                count = tf.shape(tensors[0])[0]
-                return loop(lambda first, _: first < count, body, [0, sums])[1]
-
-            self._traces[key] = trace(validate, specs, jit_compile=False)[1]
-        concrete = self._traces[key]
+    def _add(
+        self, task: Task, state: Nest, sums: Sums, tensors: list[Tensor], first: int = 0
+    ) -> Sums:
+        """Adds the examples from `first` on."""
+        concrete, ranges = self._trace(task, state, sums, tensors)
         vetting.check_closure(self._network, concrete)
-        flat = tf.nest.flatten((state, sums, tensors))
+        indices.check(ranges, tensors)
+        flat = tf.nest.flatten((state, sums, tensors, tf.constant(first)))
         return concrete._call_flat(flat, concrete.captured_inputs)
+
+    def _trace(
+        self, task: Task, state: Nest, sums: Sums, tensors: list[Tensor]
+    ) -> tuple[Any, list[indices.Range]]:
+        """The loop over batches, or `None` if XLA refuses it, and what the data must lie within."""
+        length, size = tensors[0].shape[0] if task.compiled else None, task.batch_size
+        data = [tf.TensorSpec([length, *t.shape[1:]], t.dtype) for t in tensors]
+        specs = (*specs_of((state, sums)), data, tf.TensorSpec([], tf.int32))
+        key = (repr(specs), task.layout.key, *task[1:])
+        ranges: list[indices.Range] = []
+
+        def validate(state: Nest, sums: Sums, tensors: list[Tensor], first: Tensor) -> Sums:
+            def body(first: Tensor, sums: Sums) -> tuple:
+                if task.compiled:
+                    batch = [tf.gather(tensor, first + tf.range(size)) for tensor in tensors]
+                else:
+                    batch = [tensor[first : first + size] for tensor in tensors]
+                sums = self._batch(task, state, sums, batch, first)
+                ranges[:] = indices.ranges_of(self._network, sums.loss, batch)
+                return first + size, sums
+
+            count = length - length % size if length else tf.shape(tensors[0])[0]
+            return loop(lambda first, _: first < count, body, [first, sums])[1]
+
+        if key not in self._traces:
+            function, concrete = trace(validate, specs, task.compiled)
+            runs = not task.compiled or vetting.compiles(function, concrete)
+            self._traces[key] = concrete if runs else None, ranges
+        return self._traces[key]
 
     def _batch(
         self,
@@ -136,6 +171,8 @@ class Evaluator:
         loss, moved = network.validation_loss(
             own.weights, others, task.layout.pack(batch), task.metric
         )
+        if task.compiled:
+            draw_as_plain_graphs_do()
         written = [network.others[i].path for i, t in moved.items() if t.dtype.is_floating]
         if written and task.several_batches:
             raise ValueError(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from keras_revopt.unroll import vetting
 from keras_revopt.unroll.network import Network
@@ -23,10 +24,10 @@ class Range(NamedTuple):
     user: str
 
 
-def ranges_of(network: Network, concrete: Any, batch: Sequence[Tensor]) -> list[Range]:
-    """For the data that the traced loss looks up or takes as classes. `batch` is its inputs."""
+def ranges_of(network: Network, loss: Tensor, batch: Sequence[Tensor]) -> list[Range]:
+    """For the tensors of `batch` that a traced `loss` looks up or takes as classes."""
     ranges = []
-    for operation in vetting.ancestors(concrete.outputs[:1]):
+    for operation in vetting.ancestors([loss]):
         if operation.type == "SparseSoftmaxCrossEntropyWithLogits":
             high = operation.inputs[0].shape[-1]
         elif operation.type == "GatherV2" and operation.inputs[0].shape.rank == 2:
@@ -46,9 +47,9 @@ def ranges_of(network: Network, concrete: Any, batch: Sequence[Tensor]) -> list[
 
 
 def check(ranges: Sequence[Range], values: Sequence[Any]) -> None:
-    """`values` holds each tensor of the data, or just its extremes, or `None` if unknown."""
+    """`values` holds each tensor of the data, or just its extremes."""
     for position, low, high, user in ranges:
-        if values[position] is None:
+        if tf.is_symbolic_tensor(values[position]):
             continue
         for extreme in (np.min(values[position]), np.max(values[position])):
             if not low <= extreme < high:

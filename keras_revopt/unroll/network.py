@@ -68,7 +68,7 @@ class Network:
             prediction = self._predict(x, training=True)
             self.couples_examples |= bool(scope.losses)
             if self._loss is None:
-                loss = self.model._compute_loss(x, y, prediction, sample_weight, training=True)
+                loss = self._compiled_loss(batch, prediction, training=True)
             else:
                 own = _pick(named, self._loss_reads)
                 loss = self._mean(self._loss, y, prediction, sample_weight, own)
@@ -99,8 +99,18 @@ class Network:
             added = scope.losses if model._compile_loss is None else []
             nothing = [tf.zeros([], keras.config.floatx())]
             with _swapped(model, "_losses_override", added or nothing):
-                loss = model._compute_loss(x, y, prediction, sample_weight, training=False)
+                loss = self._compiled_loss(batch, prediction, training=False)
             return tf.cast(tf.reduce_mean(loss), self.dtype), self._updates(scope)
+
+    def _compiled_loss(self, batch: Nest, prediction: Nest, training: bool) -> Tensor:
+        model, (x, y, sample_weight) = self.model, batch
+        is_stock = type(model).compute_loss is keras.Model.compute_loss
+        if y is None and model._compile_loss is not None and is_stock:
+            raise ValueError(
+                "The compiled loss needs targets. Received: "
+                f"{'training' if training else 'validation'} data without `y`. Pass (x, y)."
+            )
+        return model._compute_loss(x, y, prediction, sample_weight, training=training)
 
     def _mean(
         self, function: Callable, y: Nest, prediction: Nest, sample_weight: Any, named: dict

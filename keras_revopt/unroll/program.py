@@ -41,7 +41,7 @@ class Program:
     def prepare(self, *arguments: Nest) -> None:
         """Traces now, and compiles on another core by running these arguments there."""
         self.concrete(*arguments)
-        device = (tf.zeros([]) + 0).device
+        device = default_device()
 
         def run() -> None:
             # Any error comes again in the call that matters.
@@ -131,6 +131,12 @@ class Stack:
 
     def top(self, stack: list) -> Nest:
         return stack[-1] if tf.executing_eagerly() else self.pop(stack)[1]
+
+
+def default_device() -> str:
+    """Where TensorFlow would run an operation now."""
+    with tf.init_scope():
+        return (tf.zeros([]) + 0).device
 
 
 def specs_of(tensors: Nest) -> Nest:

@@ -109,7 +109,7 @@ class Step:
         self.traced = concrete
         count = len(tf.nest.flatten((weights, example)))
         self.ranges = indices.ranges_of(
-            network, concrete, concrete.inputs[:count][-len(example.batch) :]
+            network, concrete.outputs[0], concrete.inputs[:count][-len(example.batch) :]
         )
         self.survey = vetting.survey(network, concrete, (weights, example))
         if self.survey.unknown:

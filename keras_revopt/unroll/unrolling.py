@@ -73,7 +73,12 @@ class Unrolling:
             planner.choose(options.strategy, options.memory_budget, tape)
 
     def steps_for(self, x: Any) -> int:
-        return self._source((x, None, None))[1]
+        if not _is_dataset((x,)):
+            return self._source((x, None, None))[1]
+        if self.options.steps:
+            return self.options.steps
+        count = int(x.cardinality())
+        return count * self.options.epochs if count > 0 else self._source((x, None, None))[1]
 
     def checked(self, data: tuple) -> tuple:
         """`(x, y, sample_weight)` as tensors, or with a `Dataset` as it is."""
@@ -138,10 +143,8 @@ class Unrolling:
             runner = self._runners[key] = run.Runner(step, options.strategy, options.memory_budget)
         job = Job(weights, constants(), window, watched)
         vetting.check_closure(network, step.traced)
-        if isinstance(source, Recording):
-            indices.check(step.ranges, source.extremes)
-        else:
-            indices.check(step.ranges, [None if tf.is_symbolic_tensor(t) else t for t in source])
+        indices.check(step.ranges, source.extremes if isinstance(source, Recording) else source)
+        self._evaluator.worth_compiling = step.survey.attends and step.mode is vetting.Mode.LOOP
         this_run = run.Run(runner, job, keep=_is_watched((weights, tables, named, watched)))
         outcome = this_run.differentiable()
         others = [outcome.moving.get(i, other) for i, other in enumerate(job.constants.others)]

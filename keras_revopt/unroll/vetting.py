@@ -14,7 +14,7 @@ from tensorflow.python.eager import record
 
 from keras_revopt.unroll.derivatives import REPLACED, Operation
 from keras_revopt.unroll.network import Network
-from keras_revopt.unroll.program import Nest, zeros_like
+from keras_revopt.unroll.program import Nest, default_device, zeros_like
 
 LOOPS = {"While", "StatelessWhile"}
 _CALLS = {*LOOPS, "If", "StatelessIf", "Case", "StatelessCase", "PartitionedCall"}
@@ -75,6 +75,11 @@ class Survey:
     @property
     def has_loops(self) -> bool:
         return bool(self.kinds & LOOPS)
+
+    @property
+    def attends(self) -> bool:
+        """Whether it has attention's many small products, and no loop."""
+        return bool(self.kinds & {"Einsum", "BatchMatMulV2"}) and not self.has_loops
 
     def mode(self, jit_compile: Any, devices: Sequence[str], compiles: Callable[[], bool]) -> Mode:
         on_cpu = self.device == "CPU"
@@ -199,8 +204,7 @@ def devices(model: Any, shared: bool = False) -> list[str]:
     """Where to run: this worker's devices of the model's strategy, or TensorFlow's choice."""
     strategy = model.distribute_strategy
     if model._distribute_strategy is None and not tf.distribute.has_strategy():
-        with tf.init_scope():
-            return [(tf.zeros([]) + 0).device]
+        return [default_device()]
     found = list(strategy.extended.worker_devices)
     # Plain graphs, which sharing a batch takes, do not run on a TPU.
     return found if shared and "TPU" not in found[0] else found[:1]

@@ -126,7 +126,9 @@ def test_a_budget_that_nothing_fits_is_refused_before_any_data():
         kr.UnrolledTrainer(net(), STEPS, 8, memory_budget=500)
 
 
-def test_a_dataset_on_disk_gives_what_its_arrays_do(monkeypatch):
+@pytest.mark.parametrize("on_device", [0, 10**6])
+def test_a_dataset_gives_what_its_arrays_do(monkeypatch, on_device):
+    monkeypatch.setattr(recording, "_ON_DEVICE", on_device)
     monkeypatch.setattr(recording, "_IN_MEMORY", 100)
     monkeypatch.setattr(recording, "_WINDOW_STEPS", 7)
     trainer = kr.UnrolledTrainer(
@@ -139,7 +141,17 @@ def test_a_dataset_on_disk_gives_what_its_arrays_do(monkeypatch):
     assert distance([result.loss, result.gradients], [expected.loss, expected.gradients]) < 1e-6
 
 
-def test_a_random_dataset_is_replayed_exactly_also_in_a_graph():
+def test_batches_that_differ_in_one_byte_are_told_apart():
+    batches = np.zeros((600, 1, 600), "uint8")
+    batches[np.arange(600), 0, np.arange(600)] = 1
+    dataset = tf.data.Dataset.from_tensor_slices(batches)
+    window = recording.Recording(dataset, None, 2, tf.float32).window(tf.constant(0))
+    replayed = tf.gather(window["tables"][0][0], window["places"][:, 1])
+    np.testing.assert_array_equal(replayed, np.r_[batches, batches])
+
+
+def test_a_random_dataset_is_replayed_exactly_also_in_a_graph(monkeypatch):
+    monkeypatch.setattr(recording, "_ON_DEVICE", 0)
     rng, drawn = np.random.default_rng(0), []
 
     def batches():

@@ -233,6 +233,27 @@ def test_a_token_or_label_out_of_range_is_refused():
         trainer.train(np.where(x == 3, 7, x), y)
     with pytest.raises(ValueError, match=r"the loss.*0 to 2\. Received: -1"):
         trainer.train(tf.data.Dataset.from_tensor_slices((x, y - 1)).batch(4))
+    state = trainer.train(x, y)
+    with pytest.raises(ValueError, match=r"the loss.*0 to 2\. Received: 5"):
+        trainer.evaluate(state, x, y * 0 + 5)
+    with pytest.raises(ValueError, match=r"layer 'words'.*0 to 6\. Received: 7"):
+        trainer.evaluate(state, np.where(x == 3, 7, x), y)
+
+
+def test_compiled_validation_gives_what_keras_does():
+    start = keras.Input((3, 2))
+    model = keras.Model(start, layers.MultiHeadAttention(1, 2)(start, start))
+    model.compile("sgd", "mse")
+    x, y = tf.constant(RNG.normal(size=(2, 35, 3, 2)), tf.float32)
+    trainer = kr.UnrolledTrainer(model, 1, 2)
+    state = trainer.train(x[:2], y[:2])
+    state.apply_to(model)
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch([x, state.weights])
+        found, expected = trainer.evaluate(state, x, y), tf.reduce_mean((model(x) - y) ** 2)
+    assert [key[-1] for key in trainer._unrolling._evaluator._traces] == [True, False]
+    slopes = tape.gradient(expected, [x, model.trainable_variables])
+    assert distance([found, tape.gradient(found, [x, state.weights])], [expected, slopes]) < 1e-5
 
 
 def test_a_layer_that_assigns_its_kernel_is_refused():

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import keras
 import numpy as np
+import pandas
 import pytest
 import tensorflow as tf
 
 import keras_revopt as kr
 from keras_revopt.unroll import program, vetting
+from keras_revopt.unroll.batches import as_arrays
 from keras_revopt.unroll.batches import Layout, Rows
 from tests.unroll.references import check_against_fit, distance, flat, regression, small_net
 
@@ -164,7 +166,8 @@ def test_an_export_gives_hypergradients_with_tensorflow_alone(trainer, tmp_path)
     script = """
 import sys
 sys.modules["keras_revopt"] = None
-import numpy as np, tensorflow as tf
+import numpy as np
+import pandas, tensorflow as tf
 loaded, inputs = tf.saved_model.load("trainer"), dict(np.load("inputs.npz"))
 alone = loaded.signatures["loss"](**inputs)["loss"]
 np.savez("outputs.npz", alone=alone, **loaded.signatures["hypergradients"](**inputs))
@@ -250,3 +253,15 @@ def test_a_penalty_that_closes_over_something_differentiable_is_refused(make):
     with tf.GradientTape() as tape, pytest.raises(ValueError, match="gradient would be lost"):
         tape.watch(getattr(strength, "_value", strength))
         trainer.train(*DATA)
+
+
+def test_data_without_targets_is_refused():
+    with pytest.raises(ValueError, match="training data without `y`"):
+        kr.UnrolledTrainer(small_net(), 3, 8).train(DATA[0])
+
+
+def test_a_table_with_a_boolean_column_counts_as_floats():
+    table = pandas.DataFrame({"size": [0.5, 2.0], "flag": [True, False]})
+    np.testing.assert_array_equal(
+        as_arrays((table, None, None), tf.float32)[1], [[[0.5, 1], [2, 0]]]
+    )
