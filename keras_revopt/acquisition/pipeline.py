@@ -94,5 +94,7 @@ def score(points: Tensor, plan: Plan) -> Tensor:
 
 
 def score_and_gradient(points: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-    value = score(points, plan)
-    return value, tf.gradients(value, points, unconnected_gradients="zero")[0]
+    with tf.GradientTape() as tape:
+        tape.watch(points)
+        value = score(points, plan)
+    return value, tape.gradient(value, points, unconnected_gradients="zero")
