@@ -13,8 +13,7 @@ import tensorflow as tf
 
 import keras_revopt as kr
 from keras_revopt.unroll import program, vetting
-from keras_revopt.unroll.batches import as_arrays
-from keras_revopt.unroll.batches import Layout, Rows
+from keras_revopt.unroll.batches import Layout, Rows, as_arrays
 from tests.unroll.references import check_against_fit, distance, flat, regression, small_net
 
 DATA, VALIDATION = regression(), regression(seed=1)
