@@ -12,10 +12,10 @@ from typing import Any
 
 from keras_revopt.progress import progress
 from keras_revopt.records import Trial
-from keras_revopt.records.failures import MAX_FAILURES, FailureWatch, worth_retrying
+from keras_revopt.records.failures import MAX_FAILURES, FailureWatch
 from keras_revopt.records.prediction import Model
 from keras_revopt.records.settings import check_count
-from keras_revopt.records.trial import RUNNING
+from keras_revopt.records.trial import COMPLETED, FAILED, RUNNING
 from keras_revopt.study import Study
 
 logger = logging.getLogger(__name__)
@@ -84,10 +84,7 @@ def optimize(
     width = check_count("batch_size", _workers(executor) if batch_size is None else batch_size)
     watch = FailureWatch(check_count("max_failures", max_failures))
     study = Study(parameters, **study_arguments)
-    study.release()
-    for trial in worth_retrying(study.trials):
-        with suppress(ValueError):  # Another process may have been first.
-            study.release(trial)
+    take_up_earlier_runs(study)
 
     if executor is None:
         outcomes = _in_turn(study, evaluation_function, total, width)
@@ -105,7 +102,18 @@ def optimize(
         return None, None, study, study.model()
     variances = {name: best.standard_errors.get(name, float("nan")) ** 2 for name in best.metrics}
     covariances = {name: {name: variance} for name, variance in variances.items()}
-    return best.parameters, (best.metrics, covariances), study, study.model()
+    return study.space.restate(best.parameters), (best.metrics, covariances), study, study.model()
+
+
+def take_up_earlier_runs(study: Study) -> None:
+    """Hands back unattended trials. Until there is a result, failed ones too: likely a bug's."""
+    study.release()
+    trials = study.trials
+    if not any(trial.status == COMPLETED for trial in trials):
+        for trial in trials:
+            if trial.status == FAILED and trial.started:
+                with suppress(ValueError):  # Another process may have been first.
+                    study.release(trial)
 
 
 @contextmanager
@@ -225,6 +233,11 @@ def _tell(study: Study, trial: Trial, outcome: Any) -> Trial:
         metrics, gradients = outcome
     if isinstance(metrics, Mapping):
         goals = study.goals
-        if set(goals.required) <= set(metrics) and not set(metrics) <= set(goals.metrics):
+        if not set(metrics) <= set(goals.metrics):
+            if missing := [name for name in goals.required if name not in metrics]:
+                raise ValueError(
+                    f"The evaluation function returned {list(metrics)}, without {missing}. Correct "
+                    "the names there, or in `objective_name`, `objectives` or `constraints`."
+                )
             study.update(metrics=list(metrics))
     return study.tell(trial, metrics, gradients)

@@ -109,7 +109,8 @@ class Study:
         with self._ledger.writing() as ledger:
             old, new = ledger.settings, settings.revise(ledger.settings, changes)
             before, after = ({p["name"] for p in s.get("parameters", ())} for s in (old, new))
-            if ledger.trials and before and after and not before & after:
+            in_use = any(trial.status != FAILED for trial in ledger.trials)
+            if in_use and before and after and not before & after:
                 raise ValueError(
                     f"The study has trials of {sorted(before)}, which share no parameter with "
                     f"{sorted(after)}. Start a new study, in another directory."
@@ -131,10 +132,11 @@ class Study:
         if count > MAX_BATCH:
             raise ValueError(f"Ask for at most {MAX_BATCH:,} trials at once. Received: {count}")
         with self._ledger.writing() as ledger:
-            numbers = self._custody.reclaim(count)
+            numbers, withdrawn = self._custody.reclaim(count)
             wanted = count - len(numbers)
             if total is not None:
-                wanted = min(wanted, settings.check_count("total", total, least=0) - ledger.asked)
+                budget = settings.check_count("total", total, least=0)
+                wanted = min(wanted, budget - ledger.asked + withdrawn)
             if wanted > 0:
                 request = self._request(wanted)
                 proposed = propose(self.strategy, request, ledger.tried())
@@ -221,7 +223,8 @@ class Study:
         """Corrects a running trial's parameters to the ones that were really used."""
         with self._ledger.writing() as ledger:
             held = self._find(trial, RUNNING)
-            used = ledger.space.check({**held.parameters, **parameters}, constrained=False)
+            kept = {n: v for n, v in held.parameters.items() if n in ledger.space.names}
+            used = ledger.space.check({**kept, **parameters}, constrained=False, defaults=True)
             if used != held.parameters:
                 ledger.store.append({"trial": held.number, "parameters": used})
 
@@ -236,6 +239,8 @@ class Study:
         with self._ledger.writing() as ledger:
             space, goals, first = ledger.space, ledger.goals, len(ledger.trials)
             if metrics is None:
+                if gradients is not None:
+                    raise TypeError("With `gradients`, give `parameters` and `metrics` apart.")
                 table = [parameters] if isinstance(parameters, Mapping) else parameters
                 rows = list(tables.parse_rows(table, space, goals))
             else:
@@ -314,6 +319,12 @@ class Study:
         place = f", directory={str(self.directory)!r}" if self.directory else ""
         return f"Study({list(self.space.names)}, {goals}, {len(self.trials)} trials{place})"
 
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "A Study cannot be pickled or copied. Give it a `directory`, and open that with "
+            "Study.load."
+        )
+
     def _request(self, count: int = 1) -> Request:
         ledger = self._ledger
         return Request(
@@ -341,8 +352,8 @@ class Study:
         number = trial.number if isinstance(trial, Trial) else plain(trial)
         if type(number) is not int or not 0 <= number < len(trials):
             raise ValueError(
-                f"Unknown trial {trial!r}. Give one that ask() returned, or its number; the study "
-                f"has {len(trials)} trials."
+                f"Unknown trial {trial!r}. Give one of the trials that ask() returned, or its "
+                f"number; the study has {len(trials)} trials."
             )
         held = trials[number]
         if (

@@ -60,10 +60,15 @@ class Custody:
         if self._lease:
             self._lease.threads.update(dict.fromkeys(numbers, threading.current_thread()))
 
-    def reclaim(self, count: int) -> list[int]:
-        """Takes over up to `count` trials that were released or whose process crashed."""
+    def reclaim(self, count: int) -> tuple[list[int], int]:
+        """Takes over up to `count` trials that were released or whose process crashed.
+
+        Returns their numbers, and how many others the space no longer holds. Those are withdrawn:
+        they lose their start, and with it their share of the budget.
+        """
         ledger, fates = self._ledger, self._fates()
         taken: list[int] = []
+        withdrawn = 0
         for number, owner in sorted(ledger.owners.items()):
             if len(taken) == count or (owner and fates.get(owner) != leases.CRASHED):
                 continue
@@ -72,18 +77,22 @@ class Custody:
             if crashes >= MAX_CRASHES:
                 event |= {"status": FAILED, "message": f"Its process died {crashes} times."}
                 logger.warning("Trial %d failed. %s", number, event["message"])
-            elif not self._is_runnable(ledger.trials[number].parameters):
+            elif (parameters := self._runnable(ledger.trials[number].parameters)) is None:
                 event |= {"status": STOPPED, "message": "The space changed before it finished."}
+                event["started"] = None
+                withdrawn += ledger.trials[number].started is not None
             else:
                 event |= WAITING | {"owner": self.name(), "started": time.time()}
+                if parameters != ledger.trials[number].parameters:
+                    event["parameters"] = parameters
                 logger.info("Trial %d did not finish and is handed out again.", number)
                 taken.append(number)
             ledger.store.append(event)
-        return taken
+        return taken, withdrawn
 
-    def _is_runnable(self, parameters: dict[str, Any]) -> bool:
+    def _runnable(self, parameters: dict[str, Any]) -> dict[str, Any] | None:
         space = self._ledger.space
-        return space.contains(parameters) and all(
-            name in parameters or parameter.default is not None
-            for name, parameter in space.active_parameters(parameters).items()
-        )
+        try:
+            return space.check(space.restate(parameters))
+        except ValueError:
+            return None

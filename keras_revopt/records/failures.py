@@ -1,8 +1,6 @@
 """Telling a bug that fails every trial from a space with bad regions."""
 
-from collections.abc import Sequence
-
-from keras_revopt.records.trial import COMPLETED, FAILED, Trial
+from keras_revopt.records.trial import FAILED, Trial
 
 MAX_FAILURES = 6
 
@@ -28,10 +26,3 @@ class FailureWatch:
     @property
     def hopeless(self) -> bool:
         return not self._succeeded and self._thirds >= 3 * self._limit
-
-
-def worth_retrying(trials: Sequence[Trial]) -> list[Trial]:
-    """The failed trials of a study that has no result: likely the work of a bug, since mended."""
-    if any(trial.status == COMPLETED for trial in trials):
-        return []
-    return [trial for trial in trials if trial.status == FAILED and trial.started]

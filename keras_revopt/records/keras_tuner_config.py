@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from keras_revopt.records.declarations import parse_parameters
-from keras_revopt.records.parameters import plain
+from keras_revopt.records.parameters import Parameter, plain
 
 
 def from_hyperparameters(hyperparameters: Iterable[Any]) -> list[dict[str, Any]]:
@@ -32,8 +32,12 @@ def identity(declaration: dict[str, Any]) -> tuple[Any, ...]:
     return declaration["name"], frozenset((name, frozenset(when[name])) for name in when)
 
 
+def unconditional(declaration: dict[str, Any]) -> Parameter:
+    return parse_parameters([declaration | {"when": {}}])[0]
+
+
 def accepts(declaration: dict[str, Any], value: Any) -> bool:
-    return parse_parameters([declaration | {"when": {}}])[0].contains(value)
+    return unconditional(declaration).contains(value)
 
 
 def reachable(declarations: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

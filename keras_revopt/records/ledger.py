@@ -66,7 +66,7 @@ class Ledger:
         self.trials: list[Trial] = []
         self.owners: dict[int, str | None] = {}  # of the running trials
         self.crashes: Counter[int] = Counter()
-        self.asked = 0  # trials other than attached ones
+        self.asked = 0  # trials that have a start: not attached or withdrawn ones
         self._lock = threading.RLock()
         self._writing = False
         self._forget_encodings()
@@ -154,11 +154,12 @@ class Ledger:
             self.crashes[number] = fields.pop("crashes")
         if number == len(self.trials):
             self.trials.append(Trial(number, **fields))
-            self.asked += fields.get("started") is not None
         else:
+            self.asked -= self.trials[number].started is not None
             if "parameters" in fields:
                 self._forget_encodings()
             extras = self.trials[number].extras | fields.pop("extras", {})
             self.trials[number] = replace(self.trials[number], extras=extras, **fields)
+        self.asked += self.trials[number].started is not None
         if self.trials[number].status != RUNNING:
             self.owners.pop(number, None)

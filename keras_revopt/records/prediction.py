@@ -57,7 +57,7 @@ class Model:
         if not rows or not np.isfinite(history.scores).any(0).all():
             return None
         target = {space.fidelity.name: space.fidelity.target} if space.fidelity else {}
-        candidates = [history.trials[row].parameters | target for row in rows]
+        candidates = [space.restate(history.trials[row].parameters) | target for row in rows]
         predicted = self._at(space.encode(candidates))
         objective = history.goals.objectives[0]
         for i in np.argsort(-objective.sign * predicted[objective.name].mean, kind="stable"):

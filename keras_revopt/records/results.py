@@ -34,7 +34,12 @@ def parse_metrics(metrics: Any, goals: Goals) -> tuple[dict[str, float], dict[st
     values, errors = {}, {}
     for name, value in metrics.items():
         error = None
-        if isinstance(value, tuple | list) and len(value) == 2:
+        if isinstance(value, list):  # `model.evaluate` gives [loss, accuracy].
+            raise TypeError(
+                f"Metric {name!r} must be a number or a tuple (mean, standard error). Received the "
+                f"list {value}. Pick one value, or name them in a dictionary."
+            )
+        if isinstance(value, tuple) and len(value) == 2:
             value, error = value
         values[name] = to_float(value, f"Metric {name!r}, unless it is (mean, standard error),")
         error = math.nan if error is None else to_float(error, f"The standard error of {name!r}")

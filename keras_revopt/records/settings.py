@@ -34,7 +34,14 @@ def revise(old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         new["seed"] = old["seed"] if old else secrets.randbits(31)
     new["seed"] = check_count("seed", new["seed"], least=0)
     new["metrics"] = [*old.get("metrics", ()), *new["metrics"]]
-    _, goals = interpret(new)
+    space, goals = interpret(new)
+    for limit in goals.constraints:  # A metric's name may hold a slash, so "x/2" reads as one.
+        parts = limit.name.split("/")
+        if parts[0] in space.names and all(p in space.names or p[:1].isdigit() for p in parts):
+            raise ValueError(
+                f"A constraint cannot divide. Received: {limit.text!r}. Multiply instead, as in "
+                "'0.5 * x <= 1' or 'x <= 2 * y'."
+            )
     new["objectives"] = {objective.name: objective.direction for objective in goals.objectives}
     new["metrics"] = list(dict.fromkeys([*old.get("metrics", ()), *goals.metrics]))
     return json.loads(to_json(new))

@@ -162,6 +162,14 @@ class Space:
                 found[parameter.name] = parameter
         return found
 
+    def restate(self, configuration: Mapping[str, Any]) -> dict[str, Any]:
+        """An earlier trial's values without the names since removed, and with added defaults."""
+        return {
+            name: configuration.get(name, parameter.default)
+            for name, parameter in self.active_parameters(configuration).items()
+            if name in configuration or parameter.default is not None
+        }
+
     def key(self, configuration: Mapping[str, Any]) -> tuple[Any, ...]:
         """Equal for configurations that differ only in what is inactive or undeclared."""
         active = self.active_parameters(configuration)
@@ -175,8 +183,14 @@ class Space:
             if name in configuration
         ) and not self._broken(configuration)
 
-    def check(self, configuration: Mapping[str, Any], constrained: bool = True) -> dict[str, Any]:
-        """Returns the active values as plain ones, or says why they are not in the space."""
+    def check(
+        self, configuration: Mapping[str, Any], constrained: bool = True, defaults: bool = False
+    ) -> dict[str, Any]:
+        """Returns the active values as plain ones, or says why they are not in the space.
+
+        With `defaults`, a missing value is the parameter's default. One that the parameter cannot
+        take is left out, as in a trial from before the parameter was declared.
+        """
         if not isinstance(configuration, Mapping):
             raise TypeError(f"Parameters come as a dictionary by name. Received: {configuration!r}")
         if unknown := [name for name in configuration if name not in self.names]:
@@ -185,6 +199,10 @@ class Space:
         given = {p.name: p.value(0) for p in self.parameters if self._is_constant(p)} | given
         checked = {}
         for name, parameter in self.active_parameters(given).items():
+            if defaults and parameter.default is not None:
+                is_default = given.setdefault(name, parameter.default) == parameter.default
+                if is_default and not parameter.contains(parameter.default):
+                    continue
             if name not in given:
                 raise ValueError(f"Parameter {name!r} is missing: give {parameter.describe()}.")
             if not parameter.contains(given[name]):

@@ -48,11 +48,12 @@ def to_json(data: Any) -> str:
 class Store:
     """An event log in `directory`, or in memory if that is None."""
 
+    _connection: sqlite3.Connection | None = None
+
     def __init__(self, directory: Path | None, create: bool, read_only: bool = False) -> None:
         self.path = directory and directory / FILE_NAME
         self._read_only = read_only
         self._seen = 0
-        self._connection: sqlite3.Connection | None = None
         self._process = os.getpid()
         if self.path and not create and not self.path.is_file():
             raise self.absent()

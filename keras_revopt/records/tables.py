@@ -21,7 +21,8 @@ def to_dataframe(trials: Sequence[Trial], space: Space, goals: Goals) -> Any:
 
     parameters = dict.fromkeys([*space.names, *(name for t in trials for name in t.parameters)])
     taken = {*parameters, *goals.metrics}
-    columns = {name: [t.parameters.get(name) for t in trials] for name in parameters}
+    rows = [space.restate(trial.parameters) | trial.parameters for trial in trials]
+    columns = {name: [row.get(name) for row in rows] for name in parameters}
     for name in goals.metrics:
         label = f"{name}_metric" if name in parameters else name
         columns[label] = [trial.metrics.get(name, math.nan) for trial in trials]
@@ -33,6 +34,11 @@ def to_dataframe(trials: Sequence[Trial], space: Space, goals: Goals) -> Any:
 
 def parse_rows(table: Any, space: Space, goals: Goals) -> Iterator[dict[str, Any]]:
     """The fields of a finished trial for each row of a DataFrame or each of some dictionaries."""
+    if isinstance(table, str) or not isinstance(table, Iterable):
+        raise TypeError(
+            "Results come as a DataFrame or a list of dictionaries; read a file with pandas "
+            f"first. Received: {table!r}"
+        )
     rows: Iterable[tuple[Any, Any]] = enumerate(table)
     if hasattr(table, "columns"):
         headers = [str(header).strip() for header in table.columns]
@@ -83,7 +89,7 @@ def _parse_row(row: Any, space: Space, goals: Goals) -> dict[str, Any] | None:
         name = parameter.name
         if name in row and (not parameter.when or _is_in_force(parameter, values, space)):
             if not _is_empty(row[name]):
-                values[name] = _match(row[name], parameter)
+                values[name] = match_value(row[name], parameter)
             elif blanks := [blank for blank in (None, "") if parameter.contains(blank)]:
                 values[name] = blanks[0]
     metrics = {
@@ -119,8 +125,8 @@ def _number(cell: Any, column: str) -> Any:
         ) from None
 
 
-def _match(cell: Any, parameter: Parameter) -> Any:
-    """Undoes what text does to a value: padding, a changed type, the last digits."""
+def match_value(cell: Any, parameter: Parameter) -> Any:
+    """Undoes what text or arithmetic does to a value: padding, a changed type, the last digits."""
     if parameter.contains(cell):
         return cell
     if isinstance(parameter, Range):

@@ -20,7 +20,8 @@ class Trial:
         curve: the intermediate results, `[(step, {metric: value}), ...]`.
         message: why it failed.
         extras: any JSON data kept with it.
-        started, finished: seconds since the epoch. An attached result has no start.
+        started, finished: seconds since the epoch. Without a start, as for an attached result, the
+            trial does not count towards the budget.
     """
 
     number: int

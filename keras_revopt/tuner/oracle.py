@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import keras_tuner
+import numpy as np
 from keras_tuner.engine.trial import Trial as TunerTrial
 from keras_tuner.src.engine.objective import create_objective
 
+from keras_revopt.loop import take_up_earlier_runs
 from keras_revopt.records import Goals, Trial
-from keras_revopt.records.failures import MAX_FAILURES, FailureWatch, worth_retrying
+from keras_revopt.records.failures import MAX_FAILURES, FailureWatch
 from keras_revopt.records.settings import check_count
 from keras_revopt.records.store import local_path
 from keras_revopt.records.trial import RUNNING
@@ -112,6 +114,12 @@ class BayesianOracle(keras_tuner.Oracle):
     def __repr__(self) -> str:
         return f"BayesianOracle({self._arguments['objectives']}, max_trials={self.max_trials})"
 
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "A tuner cannot be pickled or copied. Its `directory` holds the search: make the same "
+            "tuner again to open it."
+        )
+
     @property
     def study(self) -> Study:
         """Opened on first use, since the Tuner may yet delete the directory, or be a worker."""
@@ -187,7 +195,7 @@ class BayesianOracle(keras_tuner.Oracle):
             for name, value in metrics.items():
                 if not trial.metrics.exists(name):
                     trial.metrics.register(name, directions.get(name))
-                trial.metrics.metrics[name].update(float(value), int(step))
+                trial.metrics.metrics[name].update(float(np.mean(value)), int(step))
             return trial
 
     def report(self, trial_id: str, metrics: Mapping[str, Any], may_stop: bool = True) -> bool:
@@ -284,9 +292,7 @@ class BayesianOracle(keras_tuner.Oracle):
     def _begin(self) -> None:
         """Takes up what earlier runs left."""
         if self._watch is None:
-            self.study.release()
-            for trial in worth_retrying(self.study.trials):
-                self.study.release(trial)
+            take_up_earlier_runs(self.study)
             for view in self.trials.values():
                 if view.status != "RUNNING":
                     self._write_trial(view, only_if_missing=True)
@@ -325,8 +331,8 @@ class BayesianOracle(keras_tuner.Oracle):
     def _check_health(self, result: Trial) -> None:
         assert self._watch
         self._watch.note(result)
-        spent = self.remaining_trials() == 0 and not self._under_way
-        if self._watch.hopeless or (spent and self.study.history().failed.all()):
+        spent = self._watch.count and self.remaining_trials() == 0 and not self._under_way
+        if self._watch.hopeless or (spent and np.isnan(self.study.history().scores).all()):
             self.failure = (
                 f"All {self._watch.count} trials of this run failed. Mend the cause and search "
                 "again, or raise `max_consecutive_failed_trials` if most of the space is expected "

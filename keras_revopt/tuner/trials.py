@@ -1,13 +1,13 @@
 """A study's trials as keras-tuner's, and back."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from keras_tuner.engine.trial import Trial as TunerTrial
 
 from keras_revopt.records import Goals, Trial
-from keras_revopt.records.trial import COMPLETED, STOPPED
+from keras_revopt.records.trial import COMPLETED, RUNNING, STOPPED
 from keras_revopt.study import Study
 from keras_revopt.tuner.hyperparameters import HyperParameters
 from keras_revopt.tuner.project import NOTES, best_metrics
@@ -15,7 +15,8 @@ from keras_revopt.tuner.project import NOTES, best_metrics
 
 def to_tuner_trial(trial: Trial, trial_id: str, space: Iterable[Any], goals: Goals) -> TunerTrial:
     notes = trial.extras.get(NOTES, {})
-    values = notes.get("untuned", {}) | trial.parameters
+    # A trial that is run again takes the code's present defaults.
+    values = ({} if trial.status == RUNNING else notes.get("untuned", {})) | trial.parameters
     result = TunerTrial(HyperParameters.of(space, values), trial_id, trial.status.upper())
     result.message, result.best_step = trial.message, notes.get("step", 0)
     directions = {objective.name: objective.direction for objective in goals.objectives}
@@ -35,13 +36,13 @@ def record(
     """Tells the study how a trial ended. `details` are what `BayesianOracle.annotate` gathered."""
     space, objective = study.space, study.goals.objectives[0]
     values = ended.hyperparameters.values
-    used = study.trials[number].parameters | {n: v for n, v in values.items() if n in space.names}
-    for name, parameter in space.active_parameters(used).items():
-        used.setdefault(name, parameter.default)
-    study.amend(number, {name: used[name] for name in space.active_parameters(used)})
+    study.amend(number, {name: value for name, value in values.items() if name in space.names})
+    tuned = study.trials[number].parameters
+    inactive = set(space.names) - set(space.active_parameters(tuned))
+    untuned = {n: v for n, v in values.items() if n not in tuned and n not in inactive}
     step, metrics = best_metrics(ended, objective.name, objective.sign)
     notes: dict[str, Any] = {"id": ended.trial_id, "step": step, "late": late}
-    if untuned := {name: value for name, value in values.items() if name not in space.names}:
+    if untuned:
         notes["untuned"] = untuned
     extras = details.get("extras", {}) | {NOTES: notes}
     if ended.status != "COMPLETED":
@@ -53,4 +54,15 @@ def record(
         study.update(metrics=list(metrics))
     errors = details.get("standard_errors", {})
     results = {name: (value, errors.get(name)) for name, value in metrics.items()}
-    return study.tell(number, results, details.get("gradients"), extras=extras)
+    gradients = _without(untuned, details.get("gradients"))
+    return study.tell(number, results, gradients, extras=extras)
+
+
+def _without(names: Collection[str], gradients: Any) -> Any:
+    if not isinstance(gradients, Mapping):
+        return gradients
+    return {
+        key: _without(names, value)
+        for key, value in gradients.items()
+        if key not in names or isinstance(value, Mapping)
+    }

@@ -71,6 +71,30 @@ def test_a_bug_ends_it_early_with_the_real_error_and_costs_no_trials(tmp_path, t
     assert is_whole(optimize(total_trials=8, directory=tmp_path)[2], 8)
 
 
+@pytest.mark.parametrize("mended", [X | {"bounds": [2.0, 3.0]}, X | {"name": "y"}])
+def test_a_bug_in_the_space_costs_no_trials_either(tmp_path, mended):
+    shared = {"total_trials": 4, "directory": tmp_path, "strategy": kr.strategies.Random()}
+    with pytest.raises(ZeroDivisionError):
+        kr.optimize([X], lambda p: 1 / 0, **shared)
+    for _ in range(2):
+        study = kr.optimize([mended], lambda p: p[mended["name"]], **shared)[2]
+        assert [trial.status for trial in study.trials] == ["stopped"] * 4 + ["completed"] * 4
+
+
+def test_an_unfinished_trial_and_the_best_one_follow_a_changed_space(tmp_path):
+    shared = {"directory": tmp_path, "strategy": kr.strategies.Random()}
+    earlier = kr.Study([X, N], {"objective": "max"}, **shared)
+    first, second = earlier.ask(2)
+    earlier.tell(first, 9.0)
+    changed, calls = [X, X | {"name": "y", "default": 0.5}], []
+    best, _, study, _ = kr.optimize(
+        changed, lambda p: calls.append(p) or 0.0, total_trials=2, **shared
+    )
+    assert calls == [{"x": second.parameters["x"], "y": 0.5}]
+    assert best == {"x": first.parameters["x"], "y": 0.5}
+    assert list(study.to_dataframe()["y"]) == [0.5, 0.5]
+
+
 def test_nothing_but_nan_is_an_error():
     with pytest.raises(RuntimeError, match="No trial gave a finite result"):
         optimize(lambda p: math.nan, total_trials=100)
@@ -102,6 +126,7 @@ def test_after_ctrl_c_it_goes_on_as_if_unbroken(tmp_path, batch_size):
         ({"outcome_constraints": []}, "Use `constraints`"),
         ({"executor": 4}, "concurrent.futures executor"),
         ({"function": lambda p: None}, "must be a number"),
+        ({"function": lambda p: {"loss": 1.0}}, "`objective_name`"),
         ({"function": 3}, "must be callable"),
     ],
 )

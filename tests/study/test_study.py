@@ -1,3 +1,4 @@
+import copy
 import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,11 @@ def test_a_result_that_is_not_finite_fails_and_is_never_best(tmp_path, bad):
         (lambda s: s.tell(1, {}), "Missing metrics"),
         (lambda s: s.tell(1, "2.0"), "must be a number"),
         (lambda s: s.tell(1, None), "must be a number"),
+        (lambda s: s.tell(1, [2.0, 0.9]), "Received the list"),
+        (lambda s: s.attach({"x": 0.0, "n": 1, "loss": 1.0}, gradients={"x": 1.0}), "apart"),
+        (lambda s: s.attach("results.csv"), "read a file with pandas"),
+        (lambda s: s.update(constraints=["x/n <= 1"]), "cannot divide"),
+        (copy.deepcopy, "Study.load"),
         (lambda s: s.tell(1, (2.0, -1)), "standard error"),
         (lambda s: s.tell(1, 2.0, {"loss": {"y": 1.0}}), "unknown parameter 'y'"),
         (lambda s: s.tell(1, 2.0, {"loss": {"n": 1.0}}), "discrete parameter 'n'"),
