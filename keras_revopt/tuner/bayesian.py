@@ -122,10 +122,23 @@ class BayesianTuner(keras_tuner.Tuner):
             super()._try_run_and_update_trial(trial, *args, **kwargs)
         if trial.message:
             self._annotate(trial, message=trial.message)
-        elif len(self._executions) > 1:
-            extras = {"executions": len(self._executions)}
-            self._annotate(trial, standard_errors=self._standard_errors(), extras=extras)
         self._executions, self._keeper = [], None  # They hold the models.
+
+    def _run_and_update_trial(self, trial: TunerTrial, *args: Any, **kwargs: Any) -> None:
+        """keras-tuner's, which keeps only the mean of what `run_trial` returns."""
+        results, objective = self.run_trial(trial, *args, **kwargs), self.oracle.objective
+        if self.oracle.get_trial(trial.trial_id).metrics.exists(objective.name):
+            return  # `run_trial` called `update_trial` itself.
+        tuner_utils.validate_trial_results(results, objective, "Tuner.run_trial()")
+        runs = [_metrics(r, objective) for r in (results if type(results) is list else [results])]
+        self.oracle.update_trial(
+            trial.trial_id,
+            tuner_utils.average_metrics_dicts(runs),
+            step=tuner_utils.get_best_step(results, objective),
+        )
+        if len(runs) > 1:
+            extras = {"executions": len(runs)}
+            self._annotate(trial, standard_errors=_standard_errors(runs), extras=extras)
 
     def _build_and_fit_model(self, trial: TunerTrial, *args: Any, **kwargs: Any) -> Any:
         if self._stopped:
@@ -185,18 +198,6 @@ class BayesianTuner(keras_tuner.Tuner):
                 optimizer.build(model.trainable_variables)
         return model
 
-    def _standard_errors(self) -> dict[str, float]:
-        runs = [
-            tuner_utils.convert_to_metrics_dict(result, self.oracle.objective)
-            for result in self._executions
-        ]
-        samples = {name: np.array([run.get(name, np.nan) for run in runs]) for name in runs[0]}
-        return {
-            name: float(values.std(ddof=1) / math.sqrt(len(values)))
-            for name, values in samples.items()
-            if np.isfinite(values).all()
-        }
-
     def _annotate(self, trial: TunerTrial, **details: Any) -> None:
         if self.oracle.should_report:
             workers.send(self.oracle, "annotate", trial_id=trial.trial_id, **details)
@@ -234,3 +235,25 @@ class BayesianTuner(keras_tuner.Tuner):
             self._populate_initial_space()
         if (path := Path(self._get_tuner_fname())).exists():
             self.set_state(json.loads(path.read_bytes()))
+
+
+def _metrics(result: Any, objective: keras_tuner.Objective) -> dict[str, Any]:
+    """One execution's metrics, at its best epoch."""
+    logged = result.history if isinstance(result, keras.callbacks.History) else {}
+    if logged and objective.name not in logged:
+        # A fatal error would end one worker, not the search.
+        raise (ValueError if workers.is_worker() else keras_tuner.errors.FatalValueError)(
+            f"The objective must be a metric that `fit` logs, one of {list(logged)}. Received: "
+            f"{objective.name!r}. Compile the model with it; a name with 'val_' also needs "
+            "`validation_data` or `validation_split`."
+        )
+    return tuner_utils.convert_to_metrics_dict(result, objective)
+
+
+def _standard_errors(runs: list[dict[str, Any]]) -> dict[str, float]:
+    samples = {name: [np.mean(run.get(name, np.nan)) for run in runs] for name in runs[0]}
+    return {
+        name: float(np.std(values, ddof=1) / math.sqrt(len(values)))
+        for name, values in samples.items()
+        if np.isfinite(values).all()
+    }

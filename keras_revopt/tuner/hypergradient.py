@@ -14,6 +14,7 @@ from keras_tuner.src.engine import tuner_utils
 
 from keras_revopt.tuner import workers
 from keras_revopt.tuner.bayesian import BayesianTuner
+from keras_revopt.tuner.hurrying import overrides
 from keras_revopt.tuner.hyperparameters import HyperParameters
 from keras_revopt.tuner.project import NOTES
 from keras_revopt.tuner.recipe import LOSS, Count, Recipe, Result
@@ -78,6 +79,13 @@ class HypergradientTuner(BayesianTuner):
             )
         if kwargs.get("early_stopping"):
             raise ValueError("An unrolled run cannot be stopped early. Remove `early_stopping`.")
+        if isinstance(hypermodel, keras_tuner.HyperModel) and overrides(
+            hypermodel, keras_tuner.HyperModel, ["fit"]
+        ):
+            raise ValueError(
+                f"An unrolled run cannot follow {type(hypermodel).__name__}.fit. Pass its `build` "
+                "method alone and move the settings to `training`, or use BayesianTuner."
+            )
         options: dict[str, Any] = {"loss": loss, "penalty": penalty, "shuffle": shuffle}
         options |= {"memory_budget": memory_budget, "jit_compile": jit_compile}
         self._recipe = Recipe(training, options, refine, refine_steps)
@@ -134,7 +142,6 @@ class HypergradientTuner(BayesianTuner):
         self, trial: TunerTrial, data: tuple, validation: tuple, boards: list[str], **_: Any
     ) -> list[dict[str, float]]:
         hp, results = trial.hyperparameters, list[Result]()
-        tuned = {entry.name for entry in hp.space}
         for execution in range(self.executions_per_trial):
             self._sweeper.sweep()
             seeds = self._seed, self._seed + execution
@@ -147,20 +154,19 @@ class HypergradientTuner(BayesianTuner):
             results.append(result)
             best = min(results, key=lambda each: each.metrics[LOSS])
             if best is result and self.oracle.should_report:
-                result.model.save_weights(self._get_checkpoint_fname(trial.trial_id))
+                result.save_weights(self._get_checkpoint_fname(trial.trial_id))
         self._warn(best.withheld)
         gradients = {
             name: float(np.mean([result.gradients[name] for result in results]))
             for name in best.gradients
             if all(name in result.gradients for result in results)
-            and (self.oracle.tune_new_entries or name in tuned)
         }
         extras = {"run": best.run} | ({"refined": best.refined} if best.refined else {})
         self._annotate(trial, gradients={LOSS: gradients} if gradients else {}, extras=extras)
-        self._executions = [result.metrics for result in results]
+        runs = [result.metrics for result in results]
         for board in boards:
-            self._log(board, trial, tuner_utils.average_metrics_dicts(self._executions))
-        return self._executions
+            self._log(board, trial, tuner_utils.average_metrics_dicts(runs))
+        return runs
 
     def _built(self, hp: HyperParameters) -> keras.Model:
         return self._checked(self._build_hypermodel(hp))

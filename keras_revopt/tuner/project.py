@@ -11,8 +11,9 @@ from typing import Any
 from keras_tuner.engine.trial import Trial as TunerTrial
 
 from keras_revopt.records import Goals, Trial
-from keras_revopt.records.keras_tuner_config import from_hyperparameter
+from keras_revopt.records.keras_tuner_config import from_hyperparameter, unconditional
 from keras_revopt.records.store import to_json
+from keras_revopt.records.tables import match_value
 from keras_revopt.records.trial import COMPLETED, FAILED
 
 logger = logging.getLogger(__name__)
@@ -65,13 +66,19 @@ def read_foreign_trials(project: Path, goals: Goals) -> tuple[list[Trial], list[
             continue
         step, metrics = best_metrics(theirs, goals.objectives[0].name, goals.objectives[0].sign)
         finite = all(math.isfinite(metrics.get(name, 0.0)) for name in goals.required)
-        space = [e for e in theirs.hyperparameters.space if not e.name.startswith("tuner/")]
+        hp = theirs.hyperparameters
+        space = [entry for entry in hp.space if not entry.name.startswith("tuner/")]
+        values = {  # keras-tuner's steps are a little off, such as 9.999999999999999e-05.
+            e.name: match_value(hp.values[e.name], unconditional(from_hyperparameter(e)))
+            for e in space
+            if e.name in hp.values and hp.is_active(e)
+        }
         declarations += map(from_hyperparameter, space)
         notes = {"id": theirs.trial_id, "step": step, "late": [entry.name for entry in space]}
         trials.append(
             Trial(
                 len(trials),
-                {n: v for n, v in theirs.hyperparameters.values.items() if n in notes["late"]},
+                values,
                 COMPLETED if theirs.status == "COMPLETED" and finite else FAILED,
                 metrics,
                 message=theirs.message,

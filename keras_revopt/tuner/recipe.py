@@ -11,12 +11,15 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.backend.common.global_state import get_global_attribute
+from keras.src.utils.naming import to_snake_case
 
 from keras_revopt.records.settings import check_count
 from keras_revopt.tuner.hyperparameters import HyperParameters
 from keras_revopt.tuner.watching import Watching, escaping, logging_reads
 from keras_revopt.unroll import UnrolledTrainer, descend
 from keras_revopt.unroll.arguments import check_model
+from keras_revopt.unroll.results import TrainedState
 from keras_revopt.unroll.update import hyperparameter_names, optimizer_of
 
 LOSS = "val_loss"
@@ -33,18 +36,23 @@ class Result:
     """One training run.
 
     Attributes:
-        model: holds the trained weights until the next run.
+        model: has its initial weights; the trained ones are in `state`.
         withheld: the floats that have no entry in `gradients`, each with the reason.
         refined: the values that `descend` found.
         run: the arguments with which `Recipe.settings` gives this run's settings again.
     """
 
     model: keras.Model
+    state: TrainedState
     metrics: dict[str, float]
     gradients: dict[str, float]
     withheld: dict[str, str]
     refined: dict[str, Any]
     run: dict[str, int]
+
+    def save_weights(self, path: str) -> None:
+        with _applied(self.state, self.model):
+            self.model.save_weights(path)
 
 
 class Recipe:
@@ -119,14 +127,12 @@ class Recipe:
             loss = trainer.evaluate(state, *validation)
         metrics, gradients, withheld = {LOSS: float(loss)}, {}, {}
         if np.isfinite(loss):
-            state.apply_to(trainer.model)
-            metrics = _compiled_metrics(trainer, validation) | metrics
+            with _applied(state, trainer.model):
+                metrics = _compiled_metrics(trainer, validation) | metrics
         if np.isfinite(loss) and not self._refine:
-            ranges = watching.ranges()
-            withheld = {
-                n: "the model or the run's size also depends on it" for n in ranges if n in read
-            }
-            ranges = {name: span for name, span in ranges.items() if name not in read}
+            reason = "the model or the run's size depends on it"
+            withheld = dict.fromkeys(watching.ranges(read), reason)
+            ranges = {name: span for name, span in watching.ranges().items() if name not in read}
             for name in escaping(training, hp, ranges) if ranges else ():
                 withheld[name] = "`training` uses it outside TensorFlow, as float() or NumPy do"
             sources = {name: watching.tensors[name] for name in ranges if name not in withheld}
@@ -134,7 +140,7 @@ class Recipe:
                 found = tape.gradient(loss, sources)
                 gradients = {name: float(d) for name, d in found.items() if d is not None}
         run = {"seed": seeds[1], "steps": steps}
-        return Result(trainer.model, metrics, gradients, withheld, refined, run)
+        return Result(trainer.model, state, metrics, gradients, withheld, refined, run)
 
     def _architecture(
         self, build: Build, hp: HyperParameters, seed: int
@@ -142,6 +148,7 @@ class Recipe:
         """A new model, the run's sizes, and the values on which they depend."""
         read: dict[str, Any] = {}
         view = logging_reads(hp, read)
+        _restart_metric_names()
         with _seeded(seed):
             model = build(view)
         check_model(model)
@@ -244,6 +251,27 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
     finally:
         random.setstate(state)
+
+
+def _restart_metric_names() -> None:
+    """Else one trial has "auc" and the next "auc_1". `clear_session` would cost the programs."""
+    counts, kinds = get_global_attribute("object_name_uids") or {}, [keras.metrics.Metric]
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+        counts.pop(to_snake_case(kind.__name__), None)
+
+
+@contextmanager
+def _applied(state: TrainedState, model: keras.Model) -> Iterator[None]:
+    """Trains `model` for a while only: later trials may share its layers, as a pretrained base."""
+    variables = [*model.trainable_variables, *model.non_trainable_variables]
+    initial = [variable.numpy() for variable in variables]
+    try:
+        state.apply_to(model)
+        yield
+    finally:
+        for variable, value in zip(variables, initial, strict=True):
+            variable.assign(value)
 
 
 def _compiled_metrics(trainer: UnrolledTrainer, validation: tuple) -> dict[str, float]:

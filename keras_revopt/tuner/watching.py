@@ -1,14 +1,13 @@
 """Views of a trial's hyperparameters that follow where each value goes."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_revopt.records.declarations import parse_parameters
-from keras_revopt.records.keras_tuner_config import from_hyperparameter
+from keras_revopt.records.keras_tuner_config import from_hyperparameter, unconditional
 from keras_revopt.records.parameters import CONTINUOUS, Range
 from keras_revopt.tuner.hyperparameters import HyperParameters
 from keras_revopt.unroll.hyperparameters import as_floats
@@ -78,10 +77,10 @@ class Watching(HyperParameters):
                 self._tape.watch(self.tensors[name])
         return self.tensors[name]
 
-    def ranges(self) -> dict[str, Range]:
-        """Those of `tensors` that the search treats as continuous: not stepped, fixed or listed."""
-        declared = [from_hyperparameter(self._entry(name)) for name in self.tensors]
-        parameters = parse_parameters([dict(declaration, when={}) for declaration in declared])
+    def ranges(self, names: Iterable[str] | None = None) -> dict[str, Range]:
+        """Those of `names`, or of `tensors`, that are continuous: not stepped, fixed or listed."""
+        entries = map(self._entry, self.tensors if names is None else names)
+        parameters = [unconditional(from_hyperparameter(e)) for e in entries if _is_float(e)]
         return {p.name: p for p in parameters if isinstance(p, Range) and p.kind == CONTINUOUS}
 
 

@@ -78,6 +78,26 @@ def test_executions_give_a_standard_error(tmp_path, capsys):
     assert trial.standard_errors["val_loss"] == pytest.approx(np.std([1, 2, 6], ddof=1) / 3**0.5)
 
 
+def test_a_subclass_may_fit_several_times_and_return_a_metric_of_its_own(tmp_path):
+    class Folds(kr.BayesianTuner):
+        def run_trial(self, trial, **kwargs):
+            run = super().run_trial
+            fits = [run(trial, X[fold::2], Y[fold::2], **kwargs)[0] for fold in (0, 1)]
+            return {"val_loss": max(fit.history["loss"][0] for fit in fits)}
+
+    tuner = Folds(build, "val_loss", 1, directory=tmp_path, strategy=kr.strategies.Sobol())
+    tuner.search(verbose=0)
+    (trial,) = tuner.study.trials
+    assert trial.status == "completed" and not trial.standard_errors
+
+
+def test_an_objective_that_is_not_logged_ends_the_search_at_once(tmp_path):
+    tuner = make(tmp_path)
+    with pytest.raises(ValueError, match=r"one of \['loss', 'mae'\]"):
+        tuner.search(X, Y, verbose=0)
+    assert [trial.status for trial in tuner.study.trials] == ["running"]
+
+
 def test_a_hopeless_trial_is_stopped_and_never_best(tmp_path, capsys):
     class StopsTheSecond(kr.strategies.Sobol):
         def should_stop(self, request, trial):

@@ -77,6 +77,22 @@ def test_a_float_that_also_goes_another_way_reports_no_derivative(tmp_path, capl
     assert caplog.text.count("'scale' is searched without a derivative, since `training`") == 1
 
 
+def test_trials_leave_shared_layers_alone_and_name_their_metrics_alike(tmp_path, caplog):
+    base = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+
+    def on_base(hp):
+        model = keras.Sequential([keras.Input([3]), base])
+        optimizer = keras.optimizers.SGD(hp.Float("unused", 0.1, 0.2), momentum=0.5)
+        model.compile(optimizer, "mse", metrics=[keras.metrics.AUC()])
+        return model
+
+    tuner = search(tmp_path, on_base)
+    for trial in tuner.study.trials:
+        check(trial)
+        assert set(trial.metrics) == {"val_loss", "val_auc"}
+    assert caplog.text.count("'unused' is searched without a derivative") == 1
+
+
 def test_floats_that_are_not_searched_as_continuous_report_none(tmp_path):
     hp = keras_tuner.HyperParameters()
     hp.Float("rate", 0.01, 0.05)
@@ -160,6 +176,11 @@ def test_a_schedule_that_takes_one_step_at_a_time_is_followed(tmp_path):
     assert trial.gradients["val_loss"]["rate"] == pytest.approx((above - below) / 2e-6, rel=1e-3)
 
 
+class WithFit(keras_tuner.HyperModel):
+    def fit(self, hp, model, x, y, **kwargs):
+        return model.fit(2 * x, y, **kwargs)
+
+
 @pytest.mark.parametrize(
     ("arguments", "given", "message"),
     [
@@ -167,6 +188,7 @@ def test_a_schedule_that_takes_one_step_at_a_time_is_followed(tmp_path):
         ({"training": lambda hp: 0.1}, {}, "must return a dictionary"),
         ({"training": lambda hp: {"rate": hp.Float("r", 0, 1)}}, {}, "Received: 'rate'"),
         ({"hypermodel": lambda hp: keras.Sequential([keras.layers.Dense(1)])}, {}, "must be built"),
+        ({"hypermodel": WithFit()}, {}, "cannot follow WithFit.fit"),
         ({"objective": "val_mae"}, {}, "must be an objective"),
         ({"early_stopping": True}, {}, "cannot be stopped early"),
         ({"steps": 5}, {}, "either `steps` or `epochs`"),

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import threading
@@ -192,6 +193,17 @@ def test_another_oracles_trials_are_taken_over(tmp_path):
     assert all(tuner.oracle.trials[n].score == oracle.trials[n].score for n in "0234")
 
 
+def test_another_oracles_inexact_steps_still_rank(tmp_path):
+    def function(hp):
+        return abs(hp.Float("rate", 1e-6, 1e-3, step=10, sampling="log") - 1e-4)
+
+    oracle = keras_tuner.oracles.GridSearchOracle()
+    place = {"directory": tmp_path, "project_name": "p"}
+    StockTuner(oracle, function, hypermodel=function, **place).search(verbose=0)
+    assert oracle.get_best_trials()[0].hyperparameters["rate"] != 1e-4
+    assert make(function, tmp_path, declare=function).get_best_hyperparameters()[0]["rate"] == 1e-4
+
+
 @pytest.mark.parametrize("bad", [math.nan, -math.inf, None])
 def test_failures_neither_stop_the_search_nor_rank(tmp_path, bad):
     def function(hp):
@@ -241,6 +253,48 @@ def test_an_interrupted_trial_is_run_again(tmp_path):
         first.search(verbose=0)
     second = search(bowl, tmp_path, declare=bowl, max_trials=2)
     assert [trial.status for trial in second.oracle.study.trials] == ["completed"] * 2
+
+
+@both_tuners
+def test_an_interrupted_trial_outlives_one_of_its_hyperparameters(tmp_path, stock):
+    make(bowl, tmp_path, stock, bowl).oracle.create_trial("tuner0")
+
+    def smaller(hp):
+        return hp.Float("x", -1.0, 1.0)
+
+    tuner = search(smaller, tmp_path, stock, smaller, max_trials=2)
+    assert [trial.score for trial in tuner.oracle.trials.values()] == [p["x"] for p in tried(tuner)]
+
+
+def test_a_late_default_between_the_steps_is_kept_and_may_be_best(tmp_path):
+    def function(hp):
+        return float(abs(hp.Int("batch", 32, 256, step=32, default=100) - 100))
+
+    search(function, tmp_path, max_trials=3)
+    best = make(function, tmp_path).get_best_hyperparameters(3)
+    assert best[0]["batch"] == 100 and best[1]["batch"] % 32 == best[2]["batch"] % 32 == 0
+
+
+def test_a_mended_default_reaches_the_trial_that_it_failed(tmp_path):
+    fixed = {"hyperparameters": keras_tuner.HyperParameters(), "tune_new_entries": False}
+    fixed["hyperparameters"].Boolean("deep")
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        search(lambda hp: 1 / hp.Int("n", 0, 4), tmp_path, max_trials=1, **fixed)
+    mended = search(lambda hp: 1 / hp.Int("n", 2, 4), tmp_path, max_trials=1, **fixed)
+    assert mended.oracle.get_best_trials()[0].score == 0.5
+
+
+def test_arrays_are_averaged_and_a_list_of_results_gives_an_error_bar(tmp_path):
+    def folds(hp):
+        return [{"val_loss": loss, "f1": np.array([loss, 0.0])} for loss in (1.0, 3.0)]
+
+    (trial,) = search(folds, tmp_path, False, objective="val_loss").study.trials
+    assert trial.metrics == {"val_loss": 2.0, "f1": 1.0}
+    assert trial.standard_errors == pytest.approx({"val_loss": 1.0, "f1": 0.5})
+    single = search(lambda hp: folds(hp)[0], tmp_path / "b", objective="val_loss")
+    assert single.oracle.study.best().metrics["f1"] == 0.5
+    with pytest.raises(TypeError, match="`directory` holds the search"):
+        copy.deepcopy(single.oracle)
 
 
 def test_an_error_leaves_the_oracle_unlocked():
