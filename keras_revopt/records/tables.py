@@ -1,6 +1,7 @@
 """Trials as the rows of a table, and back."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ def to_dataframe(trials: Sequence[Trial], space: Space, goals: Goals) -> Any:
 
 def parse_rows(table: Any, space: Space, goals: Goals) -> Iterator[dict[str, Any]]:
     """The fields of a finished trial for each row of a DataFrame or each of some dictionaries."""
-    if isinstance(table, str) or not isinstance(table, Iterable):
+    if isinstance(table, str | os.PathLike):
         raise TypeError(
             "Results come as a DataFrame or a list of dictionaries; read a file with pandas "
             f"first. Received: {table!r}"

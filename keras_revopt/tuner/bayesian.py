@@ -168,6 +168,12 @@ class BayesianTuner(keras_tuner.Tuner):
                 self._hurry = None
         return super()._build_and_fit_model(trial, *args, **kwargs)
 
+    def _configure_tensorboard_dir(
+        self, callbacks: list[Any], trial: TunerTrial, execution: int = 0
+    ) -> None:
+        view = TunerTrial(trial.hyperparameters.in_force(), trial.trial_id)
+        super()._configure_tensorboard_dir(callbacks, view, execution)
+
     def _try_build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         keras.backend.clear_session(free_memory=False)
         self._sweeper.sweep()
@@ -217,10 +223,21 @@ class BayesianTuner(keras_tuner.Tuner):
         super().on_trial_end(trial)
         self._show_progress()
 
+    def _best_trials(self, count: int) -> list[TunerTrial]:
+        if not (trials := self.oracle.get_best_trials(count)):  # An IndexError is likely to follow.
+            logger.warning(
+                "There is no best trial: none has completed within the present search space and "
+                "constraints. See `tuner.study.trials`, or raise `max_trials` and search again."
+            )
+        return trials
+
+    def get_best_hyperparameters(self, num_trials: int = 1) -> list[keras_tuner.HyperParameters]:
+        return [trial.hyperparameters for trial in self._best_trials(num_trials)]
+
     def get_best_models(self, num_models: int = 1) -> list[Any]:
         """The best trials' models at their best epochs. Attached results have none."""
         attached = 0 if workers.is_worker() else sum(t.started is None for t in self.study.trials)
-        trials = self.oracle.get_best_trials(num_models + attached)
+        trials = self._best_trials(num_models + attached)
         if attached:
             trials = [t for t in trials if Path(self._get_checkpoint_fname(t.trial_id)).exists()]
         return [self.load_model(trial) for trial in trials[:num_models]]

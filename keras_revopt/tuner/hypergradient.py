@@ -184,7 +184,7 @@ class HypergradientTuner(BayesianTuner):
     def _log(self, board: str, trial: TunerTrial, metrics: Mapping[str, float]) -> None:
         from tensorboard.plugins.hparams import api
 
-        values = tuner_utils.convert_hyperparams_to_hparams(trial.hyperparameters, api)
+        values = tuner_utils.convert_hyperparams_to_hparams(trial.hyperparameters.in_force(), api)
         writer = tf.summary.create_file_writer(self._get_tensorboard_dir(board, trial.trial_id, 0))
         with writer.as_default(step=0):
             api.hparams(values, trial.trial_id)

@@ -29,6 +29,11 @@ class HyperParameters(keras_tuner.HyperParameters):
     def copy(self) -> "HyperParameters":
         return self.of(self.space, self.values)
 
+    def in_force(self) -> "HyperParameters":
+        """With only the active entry of each name. TensorBoard refuses a name that comes twice."""
+        active = {entry.name: entry for entry in self.space[::-1] if self.is_active(entry)}
+        return self.of(reversed(active.values()), self.values)
+
     def ensure_active_values(self) -> None:
         for _ in range(len(self.space)):  # A child may come before its parent.
             before = dict(self.values)

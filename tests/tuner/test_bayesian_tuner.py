@@ -61,6 +61,19 @@ def test_a_stock_tuner_trains_with_the_oracle_and_logs_hparams(tmp_path, capsys)
     assert logged[0].hparams["rate"].number_value == oracle.study.best().parameters["rate"]
 
 
+def test_tensorboard_takes_one_name_in_two_branches(tmp_path):
+    def branching(hp):
+        hp.Choice("kind", ["a", "b"])
+        for kind in "ab":
+            hp.Int("size", 1, 2, parent_name="kind", parent_values=[kind])
+        return build(hp)
+
+    tuner = make(tmp_path, branching, max_trials=1)
+    tuner.search(**DATA, verbose=0, callbacks=[keras.callbacks.TensorBoard(tmp_path / "logs")])
+    (events,) = (tmp_path / "logs/0/execution0").glob("events.*")
+    assert b"size" in events.read_bytes()
+
+
 def test_executions_give_a_standard_error(tmp_path, capsys):
     results = iter([1.0, 2.0, 6.0])
 

@@ -141,6 +141,12 @@ def test_new_bounds_in_the_code_beat_the_stored_ones(tmp_path, stock, in_build):
     assert tuner.get_best_hyperparameters()[0]["x"] == min(values[4:])
 
 
+def test_a_space_that_has_left_all_its_trials_says_why_none_is_best(tmp_path, caplog):
+    search(lambda hp: float(hp.Fixed("epochs", 5)), tmp_path)
+    tuner = make(None, tmp_path, False, lambda hp: hp.Fixed("epochs", 9))
+    assert tuner.get_best_hyperparameters() == [] and "present search space" in caplog.text
+
+
 def test_given_hyperparameters_override_and_limit_the_code(tmp_path):
     hp = keras_tuner.HyperParameters()
     hp.Float("x", 0.5, 0.6)
