@@ -14,7 +14,7 @@ from keras_revopt.strategies import fidelity, stopping, trust_region, warm_start
 from keras_revopt.strategies.base import Request
 from keras_revopt.strategies.default import default_acquisition, default_trust_region
 from keras_revopt.strategies.domain import SpaceDomain
-from keras_revopt.strategies.models import Models, sign_of, signs, violations
+from keras_revopt.strategies.models import Models, modelled, sign_of, signs, violations
 from keras_revopt.strategies.sampling import Sobol
 from keras_revopt.surrogates import Backend, Fit, Surrogate
 from keras_revopt.surrogates.backend import one_blas_thread
@@ -127,7 +127,7 @@ class Bayesian:
             The trials' numbers `[n]`, and `quantiles` `[n, 3]` that include the noise. Both are
             empty with fewer than two results, or if the surrogate cannot leave one out.
         """
-        numbers = np.flatnonzero(np.isfinite(request.values(metric)))
+        numbers = modelled(request, request.values(metric))
         fit = self._models(request).metric(metric) if len(numbers) > 1 else None
         if fit is None or fit.held_out is None:
             return numbers[:0], np.empty((0, 3))

@@ -15,6 +15,7 @@ from keras_revopt.surrogates import Backend, Fit, GaussianProcess, Observations,
 
 CONTENDERS = 48  # trials per objective that may turn out to be the best
 LATEST_OUTCOMES = 1000  # trials from which the chance of failure is learned
+REACH = 5.0  # from the centre, in widths of the space
 RISK = 0.3  # the added chance of failure at which a region is left alone
 
 
@@ -28,10 +29,19 @@ def sign_of(history: History, metric: str) -> float:
     return signs(history.goals).get(metric, 1.0)
 
 
+def modelled(history: History, values: np.ndarray) -> np.ndarray:
+    """Positions of the finite `values`, less those that a narrowed space has left far behind.
+
+    Their range would flatten every difference within the space.
+    """
+    told = np.isfinite(values)
+    near = told & (np.abs(history.points - 0.5) < REACH).all(1)
+    return np.flatnonzero(near if near.any() else told)
+
+
 def observations(history: History, metric: str, sign: float) -> Observations:
     """The finite results for `metric`, times `sign`."""
     values = stopping.final_values(history, metric)
-    told = np.flatnonzero(np.isfinite(values))
     has_gradients = any(metric in trial.gradients for trial in history.trials)
     return Observations(
         points=history.points,
@@ -42,7 +52,7 @@ def observations(history: History, metric: str, sign: float) -> Observations:
         fidelity=(history.space.fidelity_column or (None,))[0],
         metric=metric,
         sign=sign,
-    ).take(told)
+    ).take(modelled(history, values))
 
 
 class Models:

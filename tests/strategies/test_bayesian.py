@@ -231,6 +231,13 @@ def test_a_narrowed_space_keeps_its_data():
     assert lowest(advance(study, bowl, 5)) == pytest.approx(0.75**2, abs=0.01)
 
 
+def test_results_far_outside_a_narrowed_space_do_not_flatten_it():
+    study = kr.Study([between(name, -1e4, 1e4) for name in "xy"], {"loss": "min"}, seed=0)
+    advance(study, bowl, 10).update(parameters=SQUARE)
+    assert advance(study, bowl, 15).best().metrics["loss"] < 1e-3
+    assert len(kr.analysis.cross_validate(study).numbers) < 25
+
+
 def test_a_failed_fit_falls_back_to_sobol(caplog):
     class Broken:
         def fit(self, data, state, backend):
