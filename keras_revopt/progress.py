@@ -1,5 +1,6 @@
 """The progress bar of all long work."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -20,6 +21,8 @@ def progress(
         bars.TextColumn("{task.fields[note]}", markup=False),
         console=Console(stderr=True),
         disable=not verbose,
+        # Prints go above the bar, on standard error, which must not take them from a file or pipe.
+        redirect_stdout=sys.stdout.isatty(),
     )
     with bar:
         task = bar.add_task(title, total=total, completed=completed, note="")

@@ -6,6 +6,7 @@ import pytest
 import keras_revopt as kr
 from keras_revopt.benchmarks import device
 from keras_revopt.cli import main
+from keras_revopt.progress import progress
 
 
 def test_every_public_name_loads():
@@ -33,3 +34,10 @@ def test_the_device_check_fails_on_a_wrong_answer_or_device(monkeypatch, capsys)
     assert main(["check-device"]) == 1
     output = capsys.readouterr()
     assert "FAILED" in output.out and "TensorFlow sees" in output.err
+
+
+def test_a_bar_on_a_terminal_leaves_redirected_prints_alone(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    with progress("Working", 1):
+        print("kept")
+    assert capsys.readouterr().out == "kept\n"
