@@ -11,7 +11,7 @@ from keras_revopt.registration import register_when_keras_loads
 
 register_when_keras_loads()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _SUBPACKAGES = (
     "acquisition",

@@ -25,6 +25,7 @@ from keras_revopt.rules import GRADIENT, STEP, WEIGHT
 WEIGHT_TOLERANCE = 1e-5
 SLOT_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-3
+NOISE_TOLERANCE = 1e-2  # of the fingerprint, beyond which a wrong one could pass
 ADVICE = " Create the optimizer with `history=N` to undo its last N steps exactly."
 
 _MOVING_AVERAGE = "moving average"
@@ -80,6 +81,11 @@ class Approximate:
             raise WrongGradientError(
                 " If they are the same, then the weights were changed from outside, or floating "
                 f"point has not found the earlier ones.{ADVICE}"
+            )
+        if noise > NOISE_TOLERANCE * np.linalg.norm(entry.fingerprint):
+            raise IrreversibleError(
+                "Floating point cannot undo this step: rounding errors hide whether the gradient "
+                f"is the one that it took.{ADVICE}"
             )
         for name in self._optimizer.rule.registers:
             size, later = _largest(main, name), _largest(after, name)
@@ -158,7 +164,7 @@ class Approximate:
                     now[slot.name] = tf.maximum(now[slot.name], 0)
             before[index] = {name: now[name] for name in after[index]}
         gradients = {index: inputs[index][GRADIENT] for index in entry.moved}
-        return before, self._optimizer._kept.journal.fingerprint(gradients).numpy()
+        return before, self._optimizer._kept.journal.fingerprint(gradients, entry.broad).numpy()
 
 
 def _solve(

@@ -3,8 +3,8 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -23,7 +23,7 @@ from keras_revopt.optimizers.account import (
 )
 from keras_revopt.optimizers.journal import Journal, as_dtype
 from keras_revopt.optimizers.ledger import Ledger, ledger_of
-from keras_revopt.optimizers.record import Contents, Record
+from keras_revopt.optimizers.record import Contents, Record, Shapes
 from keras_revopt.optimizers.sheets import Sheet, sheets_of
 from keras_revopt.rules import GRADIENT, STEP, WEIGHT, Add, Rule, Values
 
@@ -59,16 +59,35 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     built: bool
 
     def __init__(self, *args: Any, history: int | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.history = history
+        self._kept = Contents()
+        self._way_back = undo.WayBack()
+        self._from_config = False
+        # The history's size must not depend on whether a checkpoint's rate arrives before `build`.
+        is_number = isinstance(self._learning_rate, keras.Variable)
+        with tf.init_scope():
+            self._first_rate = _number(self._learning_rate) if is_number else None
+
+    @property
+    def history(self) -> int | None:
+        """How many of the latest updates undo bit for bit. It is fixed once built."""
+        return self._history
+
+    @history.setter
+    def history(self, history: int | None) -> None:
         whole = isinstance(history, numbers.Integral) and not isinstance(history, bool)
         if history is not None and not (whole and history >= 1):
             raise ValueError(
                 "Argument `history` must be a positive integer, the number of steps to keep, or "
                 f"None. Received: history={history!r}"
             )
-        super().__init__(*args, **kwargs)
-        self.history = None if history is None else int(history)
-        self._kept = Contents()
-        self._way_back = undo.WayBack()
+        if self.built and history != self._history:
+            raise ValueError(
+                f"`history` is fixed once the optimizer is built. Received: history={history!r}, "
+                f"in place of {self._history}. Make a new optimizer."
+            )
+        self._history = None if history is None else int(history)
 
     @property
     def rule(self) -> Rule:
@@ -115,6 +134,12 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         own = {name: getattr(self, name) for name in self.rule.hyperparameters}
         return {**own, **super().get_config(), "history": self.history}
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        optimizer = super().from_config(config, custom_objects)
+        optimizer._from_config = True
+        return optimizer
+
     def build(self, variables: Sequence[Any]) -> None:
         self._kept.scaler = scaling.wrapper_building(self) or self._kept.scaler
         if self.built:
@@ -126,18 +151,40 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             {WEIGHT: _native(variable), **{name: _native(s[i]) for name, s in slots.items()}}
             for i, variable in enumerate(variables)
         ]
-        names = dict.fromkeys(["learning_rate", *self.rule.hyperparameters, "weight_decay"])
-        strategy = self._distribution_strategy
-        with tf.init_scope(), nullcontext() if tf.distribute.has_strategy() else strategy.scope():
+        self._kept.decays = [bool(self._use_weight_decay(variable)) for variable in variables]
+        self._kept.adopt = self._adopt
+        with self._making_variables():
             try:
-                self._open_accounts(variables, (STEP, *names))
+                self._open_accounts({})
             except ValueError:
                 self.built = False
                 raise
             sizes = [math.prod(variable.shape) for variable in variables]
             cycle = self.gradient_accumulation_steps or 1
-            self._kept.journal = Journal(list(names), sizes, self.history, cycle)
+            self._kept.journal = Journal(self._names(), sizes, self.history, cycle)
             self.record = Record(self._kept, self.history)
+
+    def _names(self) -> list[str]:
+        return list(dict.fromkeys(["learning_rate", *self.rule.hyperparameters, "weight_decay"]))
+
+    @contextmanager
+    def _making_variables(self) -> Iterator[None]:
+        strategy = self._distribution_strategy
+        with tf.init_scope(), nullcontext() if tf.distribute.has_strategy() else strategy.scope():
+            yield
+
+    def _adopt(self, decays: list[bool], shapes: Shapes) -> None:
+        """Takes what a config does not hold: exclusions from weight decay, and the stacks' size."""
+        kept, keys = self._kept, list(map(self._var_key, self._trainable_variables))
+        is_free = self._from_config and not hasattr(self, "_exclude_from_weight_decay")
+        changed = is_free and len(decays) == len(keys) and decays != kept.decays
+        if changed:
+            kept.decays, pairs = decays, dict(zip(keys, decays, strict=True))
+            self._weight_decay_by_var_key.update(pairs)
+            self._exclude_from_weight_decay = {key for key in keys if not pairs[key]}
+        if changed or any(shapes.get(n, v.shape) != v.shape for n, v in kept.variables.items()):
+            with self._making_variables():
+                self._open_accounts(shapes)
 
     def _build_slots(self, variables: list[Any]) -> Mapping[str, Sequence[Any]]:
         """Builds the Keras optimizer, and returns each slot's variables."""
@@ -162,19 +209,20 @@ class RuleOptimizer(keras.optimizers.Optimizer):
                 f"{type(self).__name__}, which overrides `update_step`. Change the rule instead."
             )
 
-    def _open_accounts(self, variables: list[Any], names: tuple[str, ...]) -> None:
+    def _open_accounts(self, saved: Shapes) -> None:
         if not self.history:
             return
-        kept, rule = self._kept, self.rule
+        kept, rule, names = self._kept, self.rule, (STEP, *self._names())
+        kept.accounts, kept.averages = [], []
         scalars = {n: _number(v) for n, v in self._scalars(self._largest_rate()).items()}
         check_elementwise(rule, scalars)
         members = {
             index: variable
-            for index, variable in enumerate(variables)
+            for index, variable in enumerate(self._trainable_variables)
             if math.prod(variable.shape) and not self._overwrite_variable_with_gradient(variable)
         }
         # Whatever `weight_decay` is now: a decay of zero costs nothing, and it may be set later.
-        decays = {index: self._use_weight_decay(variable) for index, variable in members.items()}
+        decays = dict(enumerate(kept.decays))
         plans: list[tuple[list[Account], Ledger, Sheet, Any, Any]] = []
         for sheet in sheets_of(members, decays):
             decayed = decays[next(iter(sheet.shapes))]
@@ -189,16 +237,21 @@ class RuleOptimizer(keras.optimizers.Optimizer):
                 plans.append((kept.averages, AVERAGE_LEDGER, sheet, visible, layout))
         check_memory([plan[-1] for plan in plans], self.history)
         for accounts, ledger, sheet, visible, layout in plans:
+            kind = "weight" if accounts is kept.accounts else "average"
+            stack = saved.get(f"{kind}_{len(accounts)}_stack", ())
+            if stack[1:] == sheet.shape:
+                layout["stack"] = stack, tf.int8
             first = visible[next(iter(sheet.shapes))][WEIGHT]
             with self._distribution_strategy.extended.colocate_vars_with(first):
                 accounts.append(Account(ledger, sheet, visible, layout))
 
     def _largest_rate(self) -> float:
         """Weight decay follows the rate, and a schedule may start far below its peak."""
-        schedule, rates = self._learning_rate, [self.learning_rate]
-        if self.weight_decay and isinstance(schedule, _Schedule):
-            rates += [schedule(tf.constant(2**power, tf.int64)) for power in range(21)]
-        return max(map(_number, rates))
+        schedule = self._learning_rate
+        if not isinstance(schedule, _Schedule):
+            return _number(self.learning_rate) if self._first_rate is None else self._first_rate
+        steps = [0, *(2**power for power in range(21) if self.weight_decay)]
+        return max(_number(schedule(tf.constant(step, tf.int64))) for step in steps)
 
     def _updates(self) -> int:
         return int(_number(self.iterations))
@@ -256,6 +309,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             _across_replicas(note_scaling, self._distribution_strategy)
         super().apply(grads, trainable_variables)
         if tf.inside_function():
+            self._kept.traced = True
             self._kept.seeds.watch_trace()
 
     def _apply_weight_decay(self, variables: Any) -> None:

@@ -38,6 +38,7 @@ def information_loss(
         >>> information_loss(optimizer, variables=[keras.Variable(np.zeros(10))])
         10.0
     """
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     if not isinstance(optimizer, RuleOptimizer):
         raise ValueError(
             "Argument `optimizer` must come from `keras_revopt.optimizers`. Received: "

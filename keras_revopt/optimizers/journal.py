@@ -12,13 +12,17 @@ from keras_revopt.rules import STEP, Values
 FLOATING_STEPS = 1000
 PROJECTIONS = 4
 _MASK_BITS = 48
-_FINGERPRINTED = 128
+# A fingerprint reads at least this many elements and tensors.
+_FINGERPRINTED, _FINGERPRINTED_TENSORS = 128, 3
+# Set in the mask's first word since format 2. Format 1 counted elements alone.
+_BROAD = 2**_MASK_BITS
 
 
 class Entry(NamedTuple):
     scalars: dict[str, float]
     moved: tuple[int, ...]
     fingerprint: np.ndarray
+    broad: bool
 
 
 class Journal:
@@ -49,6 +53,7 @@ class Journal:
         mask = np.zeros(self._words)
         for index in gradients:
             mask[index // _MASK_BITS] += 2.0 ** (index % _MASK_BITS)
+        mask[:1] += _BROAD
         parts = [scalars, mask]
         if self._fingerprints:
             parts.append(self.fingerprint(gradients))
@@ -62,18 +67,26 @@ class Journal:
             return None
         words = mask.astype(np.int64).tolist()
         moved = (i for i in range(len(self._sizes)) if words[i // _MASK_BITS] >> i % _MASK_BITS & 1)
-        return Entry(dict(zip(self.names, values.tolist(), strict=True)), tuple(moved), marks)
+        scalars = dict(zip(self.names, values.tolist(), strict=True))
+        return Entry(scalars, tuple(moved), marks, broad=words[0] >= _BROAD)
 
-    def fingerprint(self, gradients: Mapping[int, Any]) -> tf.Tensor:
-        """Fixed projections of the column sums of the smallest gradients: float64 `[PROJECTIONS]`.
+    def fingerprint(self, gradients: Mapping[int, Any], broad: bool = True) -> tf.Tensor:
+        """Fixed projections of the column sums of a few gradients: float64 `[PROJECTIONS]`.
 
         Other data or other weights change those too, and reading them all would slow each step.
+        They are the smallest ones and the last, since a bias before a normalization has a gradient
+        of rounding errors alone.
         """
-        sums, size = [], 0
-        for index in sorted(gradients, key=lambda index: (self._sizes[index], index)):
-            if size < _FINGERPRINTED and self._sizes[index]:
-                sums.append(_column_sums(gradients[index]))
-                size += self._sizes[index]
+        filled = [index for index in gradients if self._sizes[index]]
+        chosen: list[int] = []
+        for index in sorted(filled, key=lambda index: (self._sizes[index], index)):
+            size = sum(self._sizes[earlier] for earlier in chosen)
+            if size >= _FINGERPRINTED and len(chosen) >= _FINGERPRINTED_TENSORS * broad:
+                break
+            chosen.append(index)
+        if broad and filled and max(filled) not in chosen:
+            chosen.append(max(filled))
+        sums = [_column_sums(gradients[index]) for index in chosen]
         columns = tf.concat(sums or [tf.zeros([1])], 0)
         # A chirp and not a random generator, whose stream a later release might change.
         place = tf.range(1.0, tf.cast(tf.size(columns), tf.float64) + 1, dtype=tf.float64)

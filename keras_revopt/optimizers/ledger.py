@@ -405,5 +405,6 @@ def _quanta(slot: Slot, scalars: Values) -> adaptive.Quanta:
     if slot.quantum is None:
         return number(adaptive.WEIGHT_QUANTA[0]), number(adaptive.WEIGHT_QUANTA[1])
     epsilon = scalars.get("epsilon", number(1e-7))
-    finest = tf.convert_to_tensor(slot.quantum(tf.maximum(epsilon, 1e-20)), tf.float64)
-    return finest, finest * 2.0**20
+    quantum = tf.convert_to_tensor(slot.quantum(tf.maximum(epsilon, 1e-20)), tf.float64)
+    # Finer where there is room, since gradients far below epsilon still move the weights.
+    return quantum * 2.0**-24, quantum * 2.0**20

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -13,7 +14,12 @@ from keras_revopt.optimizers.book import Book
 from keras_revopt.optimizers.journal import Journal
 
 # Raise it when anything stored changes its meaning: a book, the journal, or how sheets are cut.
-FORMAT = 1
+# Format 2 adds "decays", and rows of the journal whose fingerprint is broad.
+FORMAT = 2
+# The earliest format whose variables are laid out as now.
+_LAYOUT = 1
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +88,20 @@ class Contents:
         self.seeds = Seeds()
         self.scaler: Any = None
         self.fused: dict[Any, Any] = {}
-        self.variables: dict[str, tf.Variable] = {}
+        self.decays: list[bool] = []  # whether weight decay may reach each variable
+        self.traced = False  # then a graph holds the variables, and they cannot be replaced
+        # Fits the optimizer to a file's `decays`, and to its variables' shapes by name.
+        self.adopt: Callable[[list[bool], Shapes], None]
+
+    @property
+    def variables(self) -> dict[str, tf.Variable]:
+        if not hasattr(self, "journal"):
+            return {}
+        found = {"journal": self.journal.rows, "scalings": self.journal.scalings}
+        for kind, accounts in (("weight", self.accounts), ("average", self.averages)):
+            for index, account in enumerate(accounts):
+                found |= {f"{kind}_{index}_{name}": v for name, v in account.book.items()}
+        return found
 
 
 class Record(keras.layers.Layer):
@@ -95,25 +114,28 @@ class Record(keras.layers.Layer):
     def __init__(self, contents: Contents, history: int | None) -> None:
         super().__init__(name="record")
         self.built = True
-        self.contents = contents
-        contents.variables["journal"] = contents.journal.rows
-        contents.variables["scalings"] = contents.journal.scalings
-        for kind, accounts in (("weight", contents.accounts), ("average", contents.averages)):
-            for index, account in enumerate(accounts):
-                for name, variable in account.book.items():
-                    contents.variables[f"{kind}_{index}_{name}"] = variable
-        tracked = tf.train.Checkpoint(seeds=contents.seeds, **contents.variables)
-        # A checkpoint of another format or length then matches nothing, and starts a new history.
-        self._track_trackable(tracked, f"format_{FORMAT}_history_{history or 0}")
+        self.contents, self._history = contents, history
+        self._track()
+
+    def _track(self) -> None:
+        tracked = tf.train.Checkpoint(seeds=self.contents.seeds, **self.contents.variables)
+        # A checkpoint of another layout or length then matches nothing, and starts a new history.
+        name = f"format_{_LAYOUT}_history_{self._history or 0}"
+        self._track_trackable(tracked, name, overwrite=True)
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        # A SavedModel cannot go back, nor hold the seeds, which are Python's.
+        return {} if save_type == "savedmodel" else super()._trackable_children(save_type, **kwargs)
 
     def save_own_variables(self, store: Any) -> None:
         store["format"] = np.array(FORMAT)
+        store["decays"] = np.array(self.contents.decays, bool)
         store["seeds"] = np.array(json.loads(self.contents.seeds.serialize()), np.int64)
         for name, variable in self.contents.variables.items():
             store[name] = variable.numpy()
 
     def load_own_variables(self, store: Any) -> None:
-        variables = self.contents.variables
+        contents = self.contents
         saved = {name: np.asarray(store[name]) for name in list(store.keys())}
         version = int(saved.pop("format", FORMAT))
         if version > FORMAT:
@@ -121,13 +143,19 @@ class Record(keras.layers.Layer):
                 f"This release of keras-revopt reads optimizer state up to format {FORMAT}. "
                 f"Received: format {version}. Upgrade keras-revopt."
             )
-        self.contents.seeds.deserialize(json.dumps(saved.pop("seeds", np.zeros(0)).tolist()))
-        if saved.keys() == variables.keys() and all(
-            saved[name].shape == v.shape for name, v in variables.items()
-        ):
-            for name, variable in variables.items():
-                variable.assign(saved[name])
-            return
-        logger.info("The file holds no history of this optimizer's kind; a new one starts.")
-        for variable in variables.values():
-            variable.assign(tf.zeros_like(variable))
+        contents.seeds.deserialize(json.dumps(saved.pop("seeds", np.zeros(0)).tolist()))
+        decays = saved.pop("decays", np.array(contents.decays)).tolist()
+        shapes = {name: array.shape for name, array in saved.items()}
+        if not contents.traced and shapes.get("journal") == contents.journal.rows.shape:
+            contents.adopt(decays, shapes)
+            self._track()
+        variables = contents.variables
+        fits = shapes == {name: tuple(variable.shape) for name, variable in variables.items()}
+        fits &= decays == contents.decays
+        if not fits and self._history and "weight_0_head" in saved:
+            logger.warning(
+                "The file's history is of another length, rule or weight decay than this "
+                "optimizer's, so a new one starts. The weights and slots are loaded."
+            )
+        for name, variable in variables.items():
+            variable.assign(saved[name] if fits else tf.zeros_like(variable))

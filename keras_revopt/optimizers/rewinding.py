@@ -18,6 +18,7 @@ from keras_revopt.progress import progress
 
 # A rewind shorter than this shows no progress bar.
 _LONG = 200
+_DRAWN = " Nor can a step be replayed once a layer has drawn random numbers outside training."
 
 
 def rewind(model: keras.Model, batches: Iterable[Any], verbose: int = 1) -> None:
@@ -104,8 +105,10 @@ class _Replay:
             elif undo.reaches_update(ways[0]):
                 raise WrongGradientError
         except IrreversibleError as error:
+            drew = isinstance(error, WrongGradientError) and self._draws.any()
+            hint = _DRAWN if drew else ""
             raise IrreversibleError(
-                f"Cannot rewind batches[{left - 1}]; nothing was changed. {error}"
+                f"Cannot rewind batches[{left - 1}]; nothing was changed. {error}{hint}"
             ) from None
         self._seeds, self._scaling = self._tried, scaling
         return count
@@ -179,8 +182,9 @@ class _Replay:
         # A `train_step` that is itself a tf.function has the real update traced into it.
         train_step = getattr(model.train_step, "python_function", model.train_step)
 
-        def step(data: Any) -> None:
-            model.distribute_strategy.run(train_step, args=(data,))
+        def step(data: Any) -> Any:
+            # A graph with no outputs is not optimized as `fit`'s is, and rounds differently.
+            return model.distribute_strategy.run(train_step, args=(data,))
 
         if model.run_eagerly:
             return step

@@ -254,7 +254,12 @@ def _check_possible(optimizer: Any) -> None:
         )
     if not optimizer.rule.invertible:
         raise IrreversibleError(f"No step can be undone. {why_no_inverse(optimizer)}")
-    if not optimizer.built or not (optimizer._iterations.numpy() or optimizer._kept.scaler):
+    if not optimizer.built:
+        raise IrreversibleError(
+            "There is no step to undo: the optimizer has taken none. To load its steps from a "
+            "weights file or checkpoint, call `optimizer.build(model.trainable_variables)` first."
+        )
+    if not (optimizer._iterations.numpy() or optimizer._kept.scaler):
         raise IrreversibleError("There is no step to undo: the optimizer has taken none.")
     weights = optimizer._trainable_variables
     for weight in filter(optimizer._overwrite_variable_with_gradient, weights):

@@ -192,3 +192,18 @@ def test_a_compiled_step_outlives_the_optimizer_that_first_traced_it():
         assert run.optimizer.undoable_steps() == 1
         del run
         gc.collect()
+
+
+def test_gradients_far_below_epsilon_give_the_numbers_of_keras():
+    def faint(gradients, step):
+        return [1e-4 * gradient for gradient in gradients]
+
+    optimizers = ours("adam", epsilon=1.0, history=10), stock("adam", epsilon=1.0)
+    found, expected = (Descent(optimizer, alter=faint).train(10) for optimizer in optimizers)
+    assert_close(found.state(), expected.state(), 1e-4)
+
+
+def test_the_length_is_fixed_once_built():
+    optimizer = Descent(ours("adam")).train(1).optimizer
+    with pytest.raises(ValueError, match="fixed once"):
+        optimizer.history = 10

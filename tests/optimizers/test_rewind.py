@@ -170,3 +170,24 @@ def test_bad_input_is_refused():
         kr.rewind(model, batches)
     with pytest.raises(ValueError, match=r"pass `\[\(x, y\)\]`"):
         kr.rewind(model, batches[0])
+
+
+def test_a_gelu_network_rewinds_bit_for_bit():
+    middle, batches = [keras.layers.Activation("gelu")], batches_of(6)
+    model = model_with(ours("momentum", history=10), middle=middle)
+    start = model.get_weights()
+    kr.rewind(fit(model, batches), batches)
+    assert_same(model.get_weights(), start)
+
+
+def test_a_wrong_batch_is_detected_where_the_smallest_gradient_is_only_rounding():
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(128), keras.layers.BatchNormalization(), keras.layers.Dense(200)]
+    model = keras.Sequential([keras.Input((200,)), *layers])
+    model.compile(ours("momentum"), "mse")
+    batches = [(x, x) for x in np.random.default_rng(0).normal(size=(3, 16, 200))]
+    earlier = state_of(fit(model, batches[:2]))
+    with pytest.raises(kr.IrreversibleError):
+        kr.rewind(fit(model, batches[2:]), batches[:1])
+    kr.rewind(model, batches[2:])
+    assert_close(state_of(model)[:1], earlier[:1])

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import keras_revopt as kr
 from keras_revopt.optimizers import record
+from tests.optimizers.samples.write import exact_batch
 from tests.optimizers.setups import (
     assert_close,
     assert_same,
@@ -73,7 +74,46 @@ def test_a_loaded_model_resumes_identically_and_rewinds(through, history, tmp_pa
     assert_close(state_of(copy), earlier, 0 if history else 1e-3)
 
 
-def test_a_fresh_process_opens_the_sample_of_this_format_and_rewinds():
+@pytest.mark.parametrize("history", [None, 2000])
+def test_a_file_keeps_exclusions_from_weight_decay_and_outlives_a_new_rate(history, tmp_path):
+    optimizer = ours("adamw", history=history, weight_decay=1.0)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    model = model_with(optimizer)
+    earlier = state_of(fit(model, BATCHES[:2]))
+    fit(model, BATCHES[2:3]).optimizer.learning_rate = 0.001
+    copy = through_keras(model, tmp_path)
+    assert copy.optimizer.history_bytes() == optimizer.history_bytes()
+    assert_same(state_of(fit(copy, BATCHES[3:4])), state_of(fit(model, BATCHES[3:4])))
+    kr.rewind(copy, BATCHES[2:4])
+    assert_close(state_of(copy), earlier, 0 if history else 1e-3)
+
+
+def test_steps_under_other_exclusions_are_not_undone(tmp_path):
+    optimizer = ours("adamw")
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    fit(model_with(optimizer), BATCHES).save_weights(tmp_path / "w.weights.h5")
+    other = model_with(ours("adamw"))
+    other.optimizer.build(other.trainable_variables)
+    other.load_weights(tmp_path / "w.weights.h5")
+    with pytest.raises(kr.IrreversibleError, match="another optimizer wrote"):
+        kr.rewind(other, BATCHES[-1:])
+
+
+def test_a_trained_model_with_dropout_is_a_saved_model(tmp_path):
+    model = fit(model_with(ours("adam")), BATCHES)
+    tf.saved_model.save(model, tmp_path)
+    loaded, x = tf.saved_model.load(tmp_path), tf.ones([1, 4])
+    (output,) = loaded.signatures["serving_default"](x).values()
+    np.testing.assert_allclose(output, model(x), rtol=1e-5)
+
+
+def test_format_1_rewinds_in_floating_point():
+    model = keras.saving.load_model(SAMPLES / "format-1-floating.keras")
+    kr.rewind(model, [exact_batch(step) for step in range(3)])
+    np.testing.assert_allclose(model.layers[0].kernel, 0.3, rtol=1e-5)
+
+
+def test_a_fresh_process_opens_the_sample_of_each_format_and_rewinds():
     """It also shows that the optimizers load on demand, and without the search's libraries."""
     script = """
 import sys
@@ -81,12 +121,13 @@ import keras_revopt as kr
 import keras
 from tests.optimizers.samples.write import STEPS, exact_batch
 
-model = keras.saving.load_model(sys.argv[1])
-kr.rewind(model, [exact_batch(step) for step in range(STEPS)])
-print({str(w) for weights in model.get_weights() for w in weights.ravel()})
+for number in range(1, kr.optimizers.record.FORMAT + 1):
+    model = keras.saving.load_model(f"{sys.argv[1]}/format-{number}.keras")
+    kr.rewind(model, [exact_batch(step) for step in range(STEPS)])
+    print({str(w) for weights in model.get_weights() for w in weights.ravel()})
 print([name for name in ("tensorflow_probability", "keras_tuner") if name in sys.modules])
 """
-    assert printed_by(script, SAMPLES / f"format-{record.FORMAT}.keras") == "{'0.3'}\n[]\n"
+    assert printed_by(script, SAMPLES) == "{'0.3'}\n" * record.FORMAT + "[]\n"
 
 
 def test_a_later_format_is_refused(tmp_path, monkeypatch):
