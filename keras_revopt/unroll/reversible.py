@@ -24,6 +24,8 @@ _BITS = {tf.float32: 38, tf.float64: 70}
 _COARSEST = {tf.float32: 1e-4, tf.float64: 1e-7}
 # One quantum serves all variables, so none may be more than this many bits smaller.
 _SPREAD = 14
+# A slot whose largest value has fewer bits than this has been rounded too coarsely.
+_LEAST_BITS = 16
 
 
 class Scales(NamedTuple):
@@ -110,7 +112,14 @@ class Reversible:
         gain = {name: table[-1] for name, table in scales.gains.items()}
         weights = self._read(state.registers, self._spread(scales.quanta, gain), WEIGHT)
         size = tf.cast(tf.reduce_max(tf.abs(weights)), tf.float64)
-        return weights, _fits(state) & (size > scales.largest * 2.0**-_SPREAD)
+        sound = _fits(state) & (size > scales.largest * 2.0**-_SPREAD)
+        for slot in self.update.rule.slots:
+            if slot.quantum is not None and not slot.wide:  # all gradients may be far below epsilon
+                held = tf.reduce_max(
+                    tf.abs(fixed.decode(state.registers[slot.name], 1.0, "float64"))
+                )
+                sound &= (held == 0) | (held > 2.0**_LEAST_BITS)
+        return weights, sound
 
     def record_specs(self, state: State) -> Nest:
         return dict.fromkeys(self.update.rule.scales, tf.TensorSpec([None], tf.int8))

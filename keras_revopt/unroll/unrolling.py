@@ -78,7 +78,7 @@ class Unrolling:
         if self.options.steps:
             return self.options.steps
         count = int(x.cardinality())
-        return count * self.options.epochs if count > 0 else self._source((x, None, None))[1]
+        return count * (self.options.epochs or 1) if count > 0 else self._source((x, None, None))[1]
 
     def checked(self, data: tuple) -> tuple:
         """`(x, y, sample_weight)` as tensors, or with a `Dataset` as it is."""

@@ -195,3 +195,14 @@ def test_two_devices_share_each_batch_and_match_one(mirrored):
     (runner,) = trainer._unrolling._runners.values()
     products = [op for op in runner.step.traced.graph.get_operations() if op.type == "MatMul"]
     assert {op.device[-5:] for op in products} == {"CPU:0", "CPU:1"}
+
+
+def test_gradients_too_faint_for_fixed_point_are_taken_in_floats():
+    faint = (*DATA, np.full(len(DATA[0]), 1e-9))
+    results = [
+        kr.UnrolledTrainer(
+            small_net(keras.optimizers.Adam(1.0)), 5, 8, strategy=strategy
+        ).hypergradients(faint, VALIDATION, {"learning_rate": 1.0})
+        for strategy in ("reversible", "stored")
+    ]
+    assert distance(*(result.gradients for result in results)) < 1e-5
