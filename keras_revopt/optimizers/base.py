@@ -57,6 +57,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     """
 
     built: bool
+    _history: int | None
 
     def __init__(self, *args: Any, history: int | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

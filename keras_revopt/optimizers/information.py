@@ -13,7 +13,7 @@ from keras_revopt.rules import GRADIENT, WEIGHT, Scale
 
 
 def information_loss(
-    optimizer: RuleOptimizer,
+    optimizer: Any,
     loss_fn: Callable[[], Any] | None = None,
     variables: Sequence[Any] | None = None,
     probes: int = 16,
