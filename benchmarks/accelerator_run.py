@@ -68,13 +68,14 @@ def botorch_programs(trials):
     from botorch.sampling import SobolQMCNormalSampler
     from gpytorch.mlls import ExactMarginalLogLikelihood
 
-    x = torch.rand(trials, 6, dtype=torch.float64, device="cuda")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    x = torch.rand(trials, 6, dtype=torch.float64, device=device)
     y = torch.sin(4 * x).sum(1, keepdim=True) + 0.1 * torch.randn_like(x[:, :1])
     model, fixed = SingleTaskGP(x, y), SingleTaskGP(x, y).eval()
     evidence = ExactMarginalLogLikelihood(model.likelihood, model)
     sampler, best = SobolQMCNormalSampler(torch.Size([128])), y[:, 0].argsort()[-32:]
     score = qLogNoisyExpectedImprovement(fixed, x[best], sampler, prune_baseline=False)
-    candidates = torch.rand(16, 1, 6, dtype=torch.float64, device="cuda", requires_grad=True)
+    candidates = torch.rand(16, 1, 6, dtype=torch.float64, device=device, requires_grad=True)
 
     def likelihood():
         value = evidence(model(*model.train_inputs), model.train_targets)
