@@ -52,6 +52,7 @@ def observations(history: History, metric: str, sign: float) -> Observations:
         fidelity=(history.space.fidelity_column or (None,))[0],
         metric=metric,
         sign=sign,
+        traded=len(history.goals.objectives) > 1,
     ).take(modelled(history, values))
 
 

@@ -30,6 +30,7 @@ class Observations:
         fidelity: the column, if any, that only makes the result cheaper and rougher.
         metric: the metric's name.
         sign: -1 if the values are the metric's negatives, otherwise 1.
+        traded: whether it is one of several objectives. Each alone is often best at a range's end.
     """
 
     points: np.ndarray
@@ -40,6 +41,7 @@ class Observations:
     fidelity: int | None = None
     metric: str = ""
     sign: float = 1.0
+    traded: bool = False
 
     @property
     def parameter_numbers(self) -> np.ndarray:

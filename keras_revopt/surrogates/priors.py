@@ -83,6 +83,8 @@ class Prior:
         )
         if not trend:
             scalars = scalars._replace(additive=ABSENT, depth=ABSENT)
+        if data.traded:
+            scalars = scalars._replace(depth=ABSENT)
         table = np.array([*[length] * self.lengths, *scalars])
         table[: self.lengths, 0][np.bincount(groups) > 1] = CATEGORY_LENGTH
         if data.fidelity is not None:
