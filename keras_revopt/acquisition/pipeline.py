@@ -15,6 +15,7 @@ from keras_revopt.surrogates.backend import Tensor
 
 # No result comes from behind a barrier, so its promise never fades: the barrier must be steep.
 BARRIER_POWER = 4
+NEGLIGIBLE = -7.0  # the logarithm of a gain that is not worth paying more for
 
 
 class Bound(NamedTuple):
@@ -46,7 +47,8 @@ class Plan(NamedTuple):
     scalarization: Scalarization | None
     bounds: tuple[Bound, ...]
     barrier: tuple[Any, Tensor] | None  # a posterior and its warped threshold
-    cost: tuple[Any, Warp, Tensor] | None  # the log cost's posterior, its warp and its weight
+    # The log cost's posterior and warp, its span, and the overhead as a share of that span.
+    cost: tuple[Any, Warp, Tensor, Tensor] | None
     prepared: Any
     infeasible: Tensor | None  # [s]: the utility of an infeasible point, unless it is a logarithm
     floor: Tensor | None  # [s]: the utility that the pending trials already have
@@ -78,9 +80,12 @@ def score(points: Tensor, plan: Plan) -> Tensor:
         steep = BARRIER_POWER * log_step(room) - tf.square(tf.nn.relu(-room))
         log_weights.append(tf.reshape(steep, [-1, plan.q, 1]))
     if plan.cost is not None:
-        posterior, warp, weight = plan.cost
+        posterior, warp, span, overhead = plan.cost
         log_cost = warp.invert(posterior.mean(posterior.embed(points)))
-        log_weights.append(tf.reshape(-weight * log_cost, [-1, plan.q, 1]))
+        if plan.acquisition.log:  # where nothing promises more, the cost alone decides
+            utility = tf.nn.softplus(utility - NEGLIGIBLE) + NEGLIGIBLE
+        log_total = tf.nn.softplus(span * (log_cost - overhead))
+        log_weights.append(tf.reshape(-log_total, [-1, plan.q, 1]))
     for log_weight in log_weights:
         if plan.acquisition.log:
             utility += log_weight

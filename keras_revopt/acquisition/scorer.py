@@ -17,7 +17,8 @@ from keras_revopt.surrogates.backend import pad
 SCORED_AT_ONCE = 512
 CLIMBED_AT_ONCE = 16
 NO_FLOOR = -1e30
-COST_POWER = 0.5  # dividing by the whole cost keeps a search among the cheapest trials
+# Added to each cost, as a share of the best trial's, or the search stays among the cheapest trials.
+OVERHEAD = 0.5
 
 
 class Limit(NamedTuple):
@@ -146,7 +147,9 @@ def _plan(
     if (limit := beliefs.barrier) is not None:
         barrier = (limit.fit.posterior, np.float64(limit.fit.to_warped(limit.bound)))
     if (fit := beliefs.log_cost) is not None:
-        cost = (fit.posterior, fit.warp, np.float64(COST_POWER * 2 * fit.scale.half_span))
+        span = np.float64(2 * fit.scale.half_span)
+        leader = fit.warp.invert(fit.marginals(beliefs.points[:1])[0][0])
+        cost = (fit.posterior, fit.warp, span, leader + np.log(OVERHEAD) / span)
     return Plan(
         acquisition,
         q,

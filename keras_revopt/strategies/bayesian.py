@@ -172,7 +172,7 @@ class Bayesian:
     def _suggest(self, request: Request, chosen: np.ndarray) -> np.ndarray:
         """Extends `chosen` `[k, d]` towards `request.count` points."""
         space, rng = request.space, np.random.default_rng(request.seed)
-        acquisition = self.acquisition or default_acquisition(request.goals)
+        acquisition = self.acquisition or default_acquisition(request)
         if not isinstance(acquisition, Acquisition):
             acquisition = MonteCarlo(acquisition)
         joint = self._is_joint(request, acquisition, request.count - len(chosen))
@@ -183,29 +183,30 @@ class Bayesian:
         scales = np.min([np.asarray(fit.length_scales) for fit in beliefs.objectives], axis=0)
         box = self._box(request, beliefs, scales)
         domain = SpaceDomain(space, np.r_[request.points, chosen], rng, box)
-        confirmed = beliefs
         hinted = fidelity.with_hints(request, beliefs) if space.fidelity else beliefs
         leaders = hinted.points[: 3 if len(beliefs.objectives) == 1 else 16]
 
-        def scorer(others: np.ndarray, q: int = 1, support: np.ndarray | None = None) -> Scorer:
+        def scorer(
+            others: np.ndarray, q: int = 1, support: np.ndarray | None = None, cheap: bool = False
+        ) -> Scorer:
             pending = np.r_[request.points[request.running], others][-MOST_PENDING:]
-            return Scorer(acquisition, beliefs, fidelity.at_target(space, pending), rng, q, support)
+            pending = fidelity.at_target(space, pending)
+            aim = default_acquisition(request, cheap) if self.acquisition is None else acquisition
+            return Scorer(aim, hinted if cheap else beliefs, pending, rng, q, support)
 
         first = len(chosen)
         while len(chosen) < request.count:
             earlier = np.r_[request.points[~request.failed], chosen]
-            is_cheap = space.fidelity and not fidelity.is_due(space, earlier, models.log_cost())
-            beliefs = hinted if is_cheap else confirmed
-            pools, support = domain.pools(leaders, scales), None
+            pools, support, point = domain.pools(leaders, scales), None, None
             if acquisition.support:
                 support = rng.permutation(np.concatenate(pools))[: acquisition.support]
-            point = best_point(scorer(chosen, support=support), domain, pools, scales)
+            if space.fidelity and not fidelity.is_due(space, earlier, models.log_cost()):
+                hint = best_point(scorer(chosen, 1, support, cheap=True), domain, pools, scales)
+                point = fidelity.cheaper(domain, hint, beliefs.objectives[0], models.log_cost())
+            if point is None:
+                point = best_point(scorer(chosen, support=support), domain, pools, scales)
             if point is None:
                 break
-            if is_cheap:
-                options = fidelity.levels(space, point)
-                options = options[domain.is_open(options)]
-                point = fidelity.choose(space, options, beliefs.objectives[0], models.log_cost())
             domain.close(point)
             chosen = np.r_[chosen, point[None]]
 

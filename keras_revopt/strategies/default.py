@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 TRUST_REGION_FROM = 25  # parameters
 SPARSE_ABOVE = 1000  # results
 RELATED_UP_TO = 300  # results, after which a study's own say enough
+BOLDNESS = 4.0  # the power of the gain, once trials are being stopped
+HINT_MARGIN = 0.01  # the least gain that a cheap trial can show, in deviations of the results
 
 
 def default_strategy(space: Space, goals: Goals) -> Strategy:
@@ -30,13 +32,23 @@ def default_strategy(space: Space, goals: Goals) -> Strategy:
     return Bayesian()
 
 
-def default_acquisition(goals: Goals) -> "Acquisition":
-    """Hypervolume for a few objectives. The pipeline scalarizes more at random."""
-    from keras_revopt.acquisition import LogNoisyExpectedImprovement, hypervolume
+def default_acquisition(request: Request, cheap: bool = False) -> "Acquisition":
+    """Hypervolume for a few objectives. The pipeline scalarizes more at random.
 
-    count = len(goals.objectives)
+    Args:
+        cheap: whether the trial is meant to run at a low fidelity.
+    """
+    from keras_revopt.acquisition import LogNoisyExpectedImprovement, hypervolume
+    from keras_revopt.acquisition.bold import BoldImprovement
+
+    count = len(request.goals.objectives)
     if 1 < count <= hypervolume.MOST_OBJECTIVES:
         return hypervolume.LogNoisyExpectedHypervolumeImprovement(draws=64 if count == 2 else 32)
+    if cheap:
+        return BoldImprovement(margin=HINT_MARGIN)
+    if request.stopped.any():
+        # A miss now costs a few steps. The smallest gain, or a broken limit, costs a whole run.
+        return BoldImprovement(power=BOLDNESS / 2 if request.goals.constraints else BOLDNESS)
     return LogNoisyExpectedImprovement()
 
 

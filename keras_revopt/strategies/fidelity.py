@@ -6,6 +6,7 @@ import numpy as np
 
 from keras_revopt.acquisition import Beliefs
 from keras_revopt.records import History, Space, non_dominated
+from keras_revopt.strategies.domain import SpaceDomain
 from keras_revopt.surrogates import Fit
 
 LEVELS = 6
@@ -76,15 +77,21 @@ def with_hints(history: History, beliefs: Beliefs) -> Beliefs:
     return replace(beliefs, points=points[order[: HINTS * len(beliefs.objectives)]])
 
 
-def choose(space: Space, options: np.ndarray, fit: Fit, log_cost: Fit | None) -> np.ndarray:
-    """The option that explains most of the first one's variance for its cost.
+def cheaper(
+    domain: SpaceDomain, point: np.ndarray | None, fit: Fit, log_cost: Fit | None
+) -> np.ndarray | None:
+    """`point` `[d]` at the fidelity that explains most of its result at the target, for the cost.
 
-    Args:
-        options: `[k, d]`, one configuration at several fidelities, the target first.
+    None if that is the target itself, or if there is no point.
     """
+    if point is None:
+        return None
+    options = levels(domain.space, point)
+    options = options[domain.is_open(options)]
     covariance = fit.joint(options)[2]
     explained = covariance[0] ** 2 / (np.abs(np.diag(covariance)) + fit.noise + 1e-12)
-    return options[np.argmax(explained / _costs(space, options, log_cost))]
+    best = options[np.argmax(explained / _costs(domain.space, options, log_cost))]
+    return None if is_at_target(domain.space, best[None])[0] else best
 
 
 def _costs(space: Space, points: np.ndarray, log_cost: Fit | None) -> np.ndarray:

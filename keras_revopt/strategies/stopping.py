@@ -17,8 +17,11 @@ LEAST_REPORTS = 2
 MOST_CURVES = 64  # the latest are used
 HOPE = 0.5  # a trial goes on while an end this many deviations better than expected would count
 # The gain's slopes for the distance behind, and for the recent fall continued in log(step).
-SLOPES, SLOPE_DEVIATIONS = np.array([0.2, 0.4]), np.array([0.2, 0.3])
+SLOPES, SLOPE_DEVIATIONS = np.array([0.35, 0.25]), np.array([0.2, 0.3])
 SCATTER = 0.2  # the prior deviation of the gain, as a share of the usual one
+# Where the logarithm starts below the best end, in whole falls of a curve, and by what factor the
+# misses of each count. The first suits most training runs.
+ROOMS, HANDICAPS = np.array([0.25, 4.0]), np.array([1.0, 2.0])
 
 
 def should_stop(history: History, trial: Trial) -> bool:
@@ -104,21 +107,18 @@ class Forecaster:
         doublings = np.log2(len(steps) / elapsed)
         seen = np.array([np.interp([earlier, step], *curve) for curve in [*known, *curves]])
 
-        # Gains shrink towards the best end, so they are compared in logarithms from below it.
+        # Gains shrink towards the best end, so they are compared in logarithms from below it. How
+        # far below is chosen by the completed curves: from very far, they are parallel.
         lowest = min(finals.min(), seen[: len(known)].min())
-        room = np.median([bests[0] for _, bests in known]) - lowest
-        room = max(room / 4, 1e-3 * abs(lowest), 1e-12)
-        before, now = np.arcsinh((seen - lowest) / room).T
-        gains = now[: len(known)] - np.arcsinh((finals - lowest) / room)
-        features = np.c_[now, (before - now) * doublings]
+        fall = np.median([bests[0] for _, bests in known]) - lowest
         weights = 1 / (1 + finals.argsort().argsort())  # it matters most to be right near the best
-        features -= np.average(features[: len(known)], 0, weights)
-        mean, deviation = _regress(features[: len(known)], gains, weights, features[len(known) :])
-
-        now = now[len(known) :]
-        likely = now - np.maximum(mean, min(gains.min(), 0.0))
-        hopeful = np.minimum(likely - deviations * deviation, now)
-        likely, hopeful = lowest + room * np.sinh([likely, hopeful])
+        forecasts, misses = [], []
+        for room in np.maximum(ROOMS * fall, max(1e-3 * abs(lowest), 1e-12)):
+            scaled = (np.arcsinh((values - lowest) / room) for values in (seen, finals))
+            ends = lowest + room * np.sinh(_ends(*scaled, weights, doublings, deviations))
+            forecasts.append(ends[:, len(known) :])
+            misses.append(np.sqrt(weights @ (ends[0, : len(known)] - finals) ** 2) + 1e-6 * fall)
+        likely, hopeful = forecasts[np.argmin(misses * HANDICAPS)]
         return np.c_[likely, likely - hopeful]
 
     def _curve(self, trial: Trial) -> tuple[np.ndarray, np.ndarray]:
@@ -128,6 +128,22 @@ class Forecaster:
         steps, values = np.array(pairs, float).reshape(-1, 2).T
         bests = np.fmin.accumulate(np.where(np.isfinite(values), values, np.nan))
         return steps[np.isfinite(bests)], bests[np.isfinite(bests)]
+
+
+def _ends(
+    seen: np.ndarray, finals: np.ndarray, weights: np.ndarray, doublings: float, deviations: float
+) -> np.ndarray:
+    """The likely and hopeful ends `[2, n]` of curves `seen` `[n, 2]` at half the time and now.
+
+    The first of them are completed, and ended at `finals`.
+    """
+    (before, now), count = seen.T, len(finals)
+    gains = now[:count] - finals
+    features = np.c_[now, (before - now) * doublings]
+    features -= np.average(features[:count], 0, weights)
+    mean, deviation = _regress(features[:count], gains, weights, features)
+    likely = now - np.maximum(mean, min(gains.min(), 0.0))
+    return np.array([likely, np.minimum(likely - deviations * deviation, now)])
 
 
 def _regress(

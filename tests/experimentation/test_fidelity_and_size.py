@@ -8,7 +8,7 @@ from tests.strategies.searches import SQUARE, between, bowl, column, cube, lowes
 EPOCHS = between("epochs", 1, 32, is_fidelity=True, target_value=32)
 
 
-@pytest.mark.parametrize(("cost", "batch"), [(None, 1), ("seconds", 3)])
+@pytest.mark.parametrize(("cost", "batch"), [(None, 1), ("seconds", 1), ("seconds", 3)])
 def test_low_fidelities_find_the_optimum_for_less(cost, batch):
     def told(p):
         loss = bowl(p) + 0.3 * (1 - p["epochs"] / 32) ** 2 * (1 + 0.2 * p["x"])
@@ -17,7 +17,7 @@ def test_low_fidelities_find_the_optimum_for_less(cost, batch):
     study = search(told, 24, [*SQUARE, EPOCHS], batch, cost=cost)
     assert study.best().parameters["epochs"] == study.best_predicted().parameters["epochs"] == 32
     assert lowest(study) < 2e-3
-    assert column(study, "epochs").mean() < 0.6 * 32
+    assert column(study, "epochs").mean() < 16
 
 
 def test_a_fidelity_that_saves_nothing_is_not_used():
@@ -37,6 +37,26 @@ def test_a_fidelity_with_two_objectives_and_a_limit():
         told, 20, [*SQUARE, EPOCHS], 2, objectives, constraints="c <= 0.6"
     ).pareto_front()
     assert front and all(t.parameters["epochs"] == 32 and t.metrics["c"] <= 0.6 for t in front)
+
+
+def test_of_two_equal_optima_the_cheap_one_gets_the_trials():
+    def told(p):
+        loss = np.cos(4 * np.pi * p["x"]) + (p["y"] - 0.3) ** 2
+        return {"loss": loss, "time": np.exp(8 * p["x"])}
+
+    def spent(**options):
+        studies = [search(told, 18, seed=seed, **options) for seed in range(3)]
+        assert max(map(lowest, studies)) < -0.99
+        return sum(trial.metrics["time"] for study in studies for trial in study.trials[4:])
+
+    assert spent(cost="time") < 0.8 * spent(metrics=["time"])
+
+
+def test_a_better_optimum_is_found_although_it_costs_more():
+    def told(p):
+        return {"loss": bowl(p), "time": np.exp(8 * p["x"])}
+
+    assert lowest(search(told, 14, cost="time")) < 2e-3
 
 
 @pytest.mark.parametrize(("growth", "cheap"), [(8, 0.25), (-8, 0.75)])

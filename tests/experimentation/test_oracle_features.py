@@ -29,7 +29,7 @@ def test_a_fidelity_saves_epochs_and_the_best_is_at_the_target(tmp_path):
     tuner = search(told, tmp_path, True, lambda hp: told(hp) and None, **options)
     best = tuner.get_best_hyperparameters()[0]
     assert best["epochs"] == 27 and abs(best["x"] - 0.8) < 0.05
-    assert np.mean([trial.parameters["epochs"] for trial in tuner.oracle.study.trials]) < 0.6 * 27
+    assert np.mean([trial.parameters["epochs"] for trial in tuner.oracle.study.trials]) < 27 / 2
 
 
 def test_a_bandit_repeats_the_best_arm(tmp_path):

@@ -62,9 +62,8 @@ def test_the_model_gets_a_stopped_trials_likely_end():
     assert run(study, curve(0.5)) < 5
     stopped = study.trials[6]
     assert stopped.status == "stopped" and stopped.metrics["loss"] > 0.8
-    near = pytest.approx(0.5, abs=(stopped.metrics["loss"] - 0.5) / 4)
-    assert final_values(study.history(), "loss")[6] == near
-    assert study.predict([stopped.parameters])["loss"].mean[0] == near
+    assert final_values(study.history(), "loss")[6] == pytest.approx(0.5, abs=0.07)
+    assert study.predict([stopped.parameters])["loss"].mean == pytest.approx(0.5, abs=0.1)
 
 
 def test_an_infeasible_or_partial_winner_stops_nothing():
@@ -76,7 +75,7 @@ def test_an_infeasible_or_partial_winner_stops_nothing():
     study = new({"loss": "min", "other": "min"})
     run(study, {"loss": curve(0.1), "other": curve(0.5)})
     assert run(study, {"loss": curve(0.9), "other": curve(0.1)}) == 20
-    assert run(study, {"loss": curve(0.9), "other": curve(0.9)}) < 5
+    assert run(study, {"loss": curve(0.9), "other": curve(0.9)}) == 2
     assert run(study, {"loss": curve(0.9)}, other=0.0) == 20  # its `other` is not known yet
 
 
