@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -165,7 +166,8 @@ def _function(function: Callable, layout: tuple, jit_compile: bool) -> Any:
 @functools.lru_cache(maxsize=128)
 def _trace(function: Callable, layout: tuple, specs: tuple, jit_compile: bool) -> Any:
     signature = [tf.TensorSpec(shape, dtype) for shape, dtype in specs]
-    return _function(function, layout, jit_compile).get_concrete_function(*signature)
+    with _no_collections:
+        return _function(function, layout, jit_compile).get_concrete_function(*signature)
 
 
 @functools.cache
@@ -203,6 +205,17 @@ def full_float32() -> Iterator[None]:
         yield
     finally:
         tf.config.experimental.enable_tensor_float_32_execution(enabled)
+
+
+@_ProcessWide
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Tracing would set off a full collection, which takes as long once TensorFlow is loaded."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 @contextlib.contextmanager
