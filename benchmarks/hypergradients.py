@@ -64,7 +64,7 @@ def lengths():
         base = measure(f"bare compiled loop, {steps} steps", method="bare", **run)
         measure("keras-revopt", base, method="ours", **run)
         measure("JAX checkpoint", base, method="jax", loop="checkpoint", **run)
-    measure("keras-revopt in 3 MB", base, method="ours", memory_budget=3_000_000, **run)
+    measure("keras-revopt in 2 MB", base, method="ours", memory_budget=2_000_000, **run)
 
 
 def interfaces():
