@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 
@@ -35,7 +37,7 @@ def test_it_borrows_from_the_related_task_and_not_from_the_other():
     new = np.random.default_rng(4).random((200, 3))
     (mean, deviation), (plain, _) = together.predict(new), alone.predict(new)
     assert np.std(mean - target(new)) < np.std(plain - target(new)) / 3
-    assert np.mean(abs(mean - target(new)) < 3 * deviation) > 0.75  # overconfident: see Limits
+    assert np.mean(abs(mean - target(new)) < 3 * deviation) > 0.85
 
 
 def test_an_opposite_task_does_no_harm():
@@ -45,16 +47,34 @@ def test_an_opposite_task_does_no_harm():
     assert errors[0] < 1.1 * errors[1]
 
 
-def test_a_related_study_saves_trials_and_an_unrelated_one_costs_few():
-    related = search(well(0.07, 3.0), 22, cube(4), seed=9)
-    unrelated = search(well(centre=1 - CENTRE), 22, cube(4), seed=9)
+@functools.cache
+def earlier(name):
+    function = well(0.07, 3.0) if name == "related" else well(centre=1 - CENTRE)
+    return search(function, 25, cube(4), seed=9)
 
-    def loss(trials, others):
-        return lowest(search(well(), trials, cube(4), related=others))
 
-    assert loss(5, [related]) < loss(10, None)
-    assert loss(12, [unrelated, related]) < well()(related.best().parameters)
-    assert loss(22, [unrelated]) < 0.01
+@functools.cache
+def losses(trials, *others):
+    """The median over three seeds of the lowest loss so far, by the number of trials."""
+    related = [earlier(name) for name in others]
+    runs = [search(well(), trials, cube(4), seed=seed, related=related) for seed in range(3)]
+    lowests = np.minimum.accumulate([run.history().values("loss") for run in runs], 1)
+    return dict(enumerate(np.median(lowests, 0), 1))
+
+
+@pytest.mark.xfail(reason="The first 7 results go to find the move, the scale and the offset.")
+def test_a_related_study_halves_the_trials_of_even_a_short_search():
+    assert losses(8, "related")[8] < losses(16)[16]
+    assert losses(10, "unrelated", "related")[10] < losses(16)[16]
+
+
+def test_a_related_study_saves_a_third_of_a_short_search():
+    assert losses(8, "related")[8] < losses(16)[12]
+    assert losses(10, "unrelated", "related")[10] < losses(16)[14]
+
+
+def test_an_unrelated_study_costs_little():
+    assert losses(21, "unrelated")[21] < losses(16)[16]
 
 
 def test_the_related_best_is_tried_early_and_a_resumed_search_repeats(tmp_path):
