@@ -95,6 +95,10 @@ class Models:
             fit = self.metric(constraint.name)
             limits.append(Limit(fit, sign * constraint.bound, -sign * constraint.sign))
         contenders, feasible = _contenders(request)
+        if limits and request.stopped.any():
+            # The best may yet be infeasible, but the repeat of a stopped trial would stop again.
+            stopped = np.flatnonzero(request.stopped & request.allowed)[-CONTENDERS:]
+            contenders = np.r_[contenders, np.setdiff1d(stopped, contenders)]
         references = [
             np.nan if o.reference is None else -o.sign * o.reference for o in goals.objectives
         ]

@@ -93,6 +93,22 @@ def test_a_search_that_stops_trials_still_finds_the_optimum():
     assert sum(count < 5 for count in taken) >= 3
 
 
+def test_stopped_trials_are_not_repeated_while_the_best_may_be_infeasible():
+    study = kr.Study(SQUARE, {"loss": "min"}, ["latency <= 20"], seed=0)
+    for _ in range(16):  # the first trial is on the limit, which stopped trials never report
+        (trial,) = study.ask()
+        x, y = trial.parameters.values()
+        for step in STEPS:
+            metrics = {"loss": (x - 0.8) ** 2 + (y - 0.7) ** 2 + 0.3 / step}
+            study.report(trial, step, metrics)
+            if step < STEPS[-1] and study.should_stop(trial):
+                study.stop(trial)
+                break
+        else:
+            study.tell(trial, metrics | {"latency": 10 + 15 * x + 5 * y})
+    assert study.best().metrics["loss"] < 0.14  # 0.145 at first, and 0.136 at best
+
+
 def test_the_tuner_stops_real_keras_trials(tmp_path):
     x = np.random.default_rng(0).normal(size=(64, 3)).astype("float32")
     rates = iter([0.1, 1e-4, 0.15])
