@@ -40,23 +40,19 @@ def spread(values):
     return "{:.3g} ({:.3g} to {:.3g})".format(*median_interval(np.array(values)))
 
 
-def our_searches(names, seeds):
-    return benchmarks.run(names, {OURS: None}, seeds, RESULTS / "features.jsonl")
-
-
 def regret(args):
     names = args.problems or PROBLEMS
     if args.peers:
         peers = {name: PEERS[name] for name in ("random", "optuna", "ax")}
         benchmarks.run(names, peers, args.seeds, RESULTS / "features-peers.jsonl", timed=False)
-    ours = our_searches(names, args.seeds)
+    ours = benchmarks.run(names, {OURS: None}, args.seeds, RESULTS / "features.jsonl", timed=False)
     print(benchmarks.table(ours + saved("features-peers.jsonl", names, args.seeds)))
 
 
 def speed(args):
     """The median over our seeds. Ax runs one seed, and is stopped at five times that."""
     names, rows = args.problems or PROBLEMS, []
-    for name, methods in group(our_searches(names, args.seeds)).items():
+    for name, methods in group(benchmarks.run(names, {OURS: None}, args.seeds)).items():
         seconds = [run.seconds[-1] for run in methods[OURS]]
         rows.append([name, methods[OURS][0].trials, f"{np.median(seconds):.1f} s"])
         rows[-1].append(f"{max(seconds):.1f} s")
