@@ -114,8 +114,8 @@ class Forecaster:
         weights = 1 / (1 + finals.argsort().argsort())  # it matters most to be right near the best
         forecasts, misses = [], []
         for room in np.maximum(ROOMS * fall, max(1e-3 * abs(lowest), 1e-12)):
-            scaled = (np.arcsinh((values - lowest) / room) for values in (seen, finals))
-            ends = lowest + room * np.sinh(_ends(*scaled, weights, doublings, deviations))
+            so_far, ended = (np.arcsinh((values - lowest) / room) for values in (seen, finals))
+            ends = lowest + room * np.sinh(_ends(so_far, ended, weights, doublings, deviations))
             forecasts.append(ends[:, len(known) :])
             misses.append(np.sqrt(weights @ (ends[0, : len(known)] - finals) ** 2) + 1e-6 * fall)
         likely, hopeful = forecasts[np.argmin(misses * HANDICAPS)]
