@@ -161,6 +161,10 @@ class _Model:
             has_derivatives=self.rows.derivative is not None,
         )
         warp = Warp(*found.warp)
+        if len(data.values) == 1 and self.rows.derivative is None:
+            # One value has no spread, and would claim certainty. Its size is the only scale known.
+            straight = Warp.of(np.zeros(1))._replace(spread=1.0)
+            warp = straight._replace(spread=np.float64(straight.slope(0.0)))
         is_value = self.rows.share > 0
         noise = (
             self.rows.known_variance * warp.slope(self.rows.unit) ** 2

@@ -61,6 +61,13 @@ def test_posterior_equals_a_numpy_gaussian_process():
     np.testing.assert_allclose(model.marginals(queries), [mean, np.diag(covariance)], atol=1e-8)
 
 
+def test_one_result_is_certain_only_where_it_was_measured():
+    model = GaussianProcess().fit(Observations(cube(1), np.array([5.0])), None, Backend())
+    mean, deviation = model.predict(np.r_[cube(1), (cube(1) + 0.5) % 1])
+    assert mean[0] == pytest.approx(5, abs=0.05)
+    assert deviation[0] < 0.2 < 2 < deviation[1] < 20
+
+
 def test_held_out_equals_conditioning_on_the_others():
     points = cube(15)
     model = fit(points)
