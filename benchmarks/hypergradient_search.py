@@ -131,9 +131,6 @@ def draw(runs, path, clocks=None):
         lines["best peer after 100"] = panel.axhline(target, color="k", linestyle=":", linewidth=1)
         panel.set(title=TITLES[task], xlabel="seconds" if clocks else "trials", xlim=(0, None))
         panel.set_ylim(lowest - 0.02 * target, 1.6 * target)
-        counts = [f"{name}: {len(seeds)}" for name, seeds in methods.items() if "fit" not in name]
-        note = {"ha": "right", "va": "top", "size": 8, "transform": panel.transAxes}
-        panel.text(1, 1, "\n".join(["seeds", *counts]), color="#555555", **note)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0, 0].set_ylabel("best validation loss (median, 90% interval)")
     figure.legend(lines.values(), lines, loc="lower center", ncols=len(lines), frameon=False)
