@@ -222,11 +222,10 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             for index, variable in enumerate(self._trainable_variables)
             if math.prod(variable.shape) and not self._overwrite_variable_with_gradient(variable)
         }
-        # Whatever `weight_decay` is now: a decay of zero costs nothing, and it may be set later.
-        decays = dict(enumerate(kept.decays))
         plans: list[tuple[list[Account], Ledger, Sheet, Any, Any]] = []
-        for sheet in sheets_of(members, decays):
-            decayed = decays[next(iter(sheet.shapes))]
+        # Whatever `weight_decay` is now: a decay of zero costs nothing, and it may be set later.
+        for sheet in sheets_of(members, kept.decays):
+            decayed = kept.decays[next(iter(sheet.shapes))]
             ledger = ledger_of(tuple(rule.slots), tuple(rule.moves), decayed, names)
             layout = ledger.layout(sheet, self.history, scalars)
             plans.append((kept.accounts, ledger, sheet, dict(enumerate(kept.registers)), layout))

@@ -61,7 +61,7 @@ class Sheet:
         return Members(moving, tf.constant(owner), tf.constant(filled))
 
 
-def sheets_of(variables: Mapping[int, Any], kinds: Mapping[int, Hashable]) -> list[Sheet]:
+def sheets_of(variables: Mapping[int, Any], kinds: Sequence[Hashable]) -> list[Sheet]:
     """A sheet for each large variable, and shared ones for small variables of the same kind."""
     groups: list[list[int]] = []
     shared: dict[Hashable, tuple[list[int], int]] = {}

@@ -73,12 +73,13 @@ class Unrolling:
             planner.choose(options.strategy, options.memory_budget, tape)
 
     def steps_for(self, x: Any) -> int:
-        if not _is_dataset((x,)):
-            return self._source((x, None, None))[1]
-        if self.options.steps:
-            return self.options.steps
-        count = int(x.cardinality())
-        return count * (self.options.epochs or 1) if count > 0 else self._source((x, None, None))[1]
+        steps, epochs = self.options.steps, self.options.epochs
+        if isinstance(x, tf.data.Dataset):  # which is recorded only if nothing else tells
+            if steps:
+                return steps
+            if epochs and (count := int(x.cardinality())) > 0:
+                return epochs * count
+        return self._source((x, None, None))[1]
 
     def checked(self, data: tuple) -> tuple:
         """`(x, y, sample_weight)` as tensors, or with a `Dataset` as it is."""

@@ -141,6 +141,13 @@ def test_a_dataset_gives_what_its_arrays_do(monkeypatch, on_device):
     assert distance([result.loss, result.gradients], [expected.loss, expected.gradients]) < 1e-6
 
 
+def test_a_dataset_is_counted_whether_or_not_it_knows_its_length():
+    known = tf.data.Dataset.from_tensor_slices(regression(24)).batch(10)
+    trainer = kr.UnrolledTrainer(small_net(), epochs=2)
+    assert trainer.steps_for(known) == trainer.steps_for(known.filter(lambda *_: True)) == 6
+    assert kr.UnrolledTrainer(small_net(), 7).steps_for(known.repeat()) == 7
+
+
 def test_batches_that_differ_in_one_byte_are_told_apart():
     batches = np.zeros((600, 1, 600), "uint8")
     batches[np.arange(600), 0, np.arange(600)] = 1
